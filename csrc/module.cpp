@@ -1,0 +1,17 @@
+// torch_xlite._C. Loading it registers the allocator, guard, hooks and kernels with PyTorch.
+#include <torch/csrc/utils/pybind.h>
+
+#include "allocator.h"
+#include "generator.h"
+#include "guard.h"
+#include "kernel.h"
+
+PYBIND11_MODULE(_C, m) {
+  m.attr("MAX_DEVICES") = xlite::kMaxDevices;
+  m.def("claim", xlite::claim);
+  m.def("drain_dead_slots", xlite::drain_dead_slots);
+  m.def("default_generator", xlite::default_generator);
+  m.def("slot", [](const at::Tensor& tensor) { return xlite::slot_of(tensor.storage()); });
+  m.def("is_wrapped_number",
+        [](const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); });
+}

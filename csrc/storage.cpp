@@ -1,0 +1,132 @@
+#include "storage.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/resize_cpu_dispatch.h>
+#include <ATen/ops/set_cpu_dispatch.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include "allocator.h"
+#include "guard.h"
+
+namespace xlite {
+namespace {
+
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+
+c10::Device checked_device(std::optional<at::Device> device, std::optional<bool> pin_memory) {
+  TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
+  return device.value_or(c10::Device(kXlite));
+}
+
+at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
+                 std::optional<at::Layout>, std::optional<at::Device> device,
+                 std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
+  const c10::DeviceGuard guard(checked_device(device, pin_memory));
+  return at::detail::empty_generic(sizes, allocator(), kKeys, c10::dtype_or_default(dtype), format);
+}
+
+at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
+                         std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                         std::optional<at::Device> device, std::optional<bool> pin_memory) {
+  return allocate(sizes, strides, c10::dtype_or_default(dtype),
+                  checked_device(device, pin_memory).index());
+}
+
+at::Tensor bytes_of(const c10::Storage& storage, size_t count) {
+  auto bytes = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), kKeys,
+                                                        caffe2::TypeMeta::Make<uint8_t>());
+  bytes.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(count)});
+  return bytes;
+}
+
+// ATen's own resize_ and set_ only change metadata once the storage is large enough.
+void grow(const c10::Storage& storage, size_t itemsize, int64_t offset, at::IntArrayRef sizes,
+          at::IntArrayRef strides = {}) {
+  // ATen refuses these itself, in its own words.
+  const bool refused = offset < 0 || storage.device_type() != kXlite ||
+                       (!strides.empty() && strides.size() != sizes.size());
+  if (refused || std::any_of(sizes.begin(), sizes.end(), [](auto size) { return size <= 0; })) {
+    return;
+  }
+  const auto needed = strides.empty()
+                          ? at::detail::computeStorageNbytesContiguous(sizes, itemsize, offset)
+                          : at::detail::computeStorageNbytes(sizes, strides, itemsize, offset);
+  if (needed > storage.nbytes()) resize_storage(storage, needed);
+}
+
+const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef sizes,
+                         std::optional<at::MemoryFormat> format) {
+  if (self.sizes() != sizes || format.has_value()) {
+    grow(self.storage(), self.itemsize(), self.storage_offset(), sizes);
+  } else {
+    grow(self.storage(), self.itemsize(), self.storage_offset(), sizes, self.strides());
+  }
+  return at::cpu::resize_(self, sizes, format);
+}
+
+at::Tensor& set_layout(at::Tensor& self, at::Storage storage, int64_t offset, at::IntArrayRef sizes,
+                       at::IntArrayRef strides) {
+  grow(storage, self.itemsize(), offset, sizes, strides);
+  return at::cpu::set_(self, std::move(storage), offset, sizes, strides);
+}
+
+at::Tensor& set_storage(at::Tensor& self, at::Storage storage) {
+  return at::cpu::set_(self, std::move(storage));
+}
+
+at::Tensor& set_tensor(at::Tensor& self, const at::Tensor& source) {
+  return at::cpu::set_(self, source);
+}
+
+at::Tensor& set_empty(at::Tensor& self) {
+  return set_tensor(self, allocate({0}, {1}, self.scalar_type(), self.device().index()));
+}
+
+// PyTorch's own list of dense backends lacks PrivateUse1. Without this, Module.to() would replace
+// parameters, and so untie shared weights.
+bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& from) {
+  const auto plain = [](const at::Tensor& tensor) {
+    return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
+           (tensor.is_cpu() || tensor.is_privateuseone());
+  };
+  return (plain(self) && plain(from)) ||
+         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
+void record_stream(at::Tensor&, at::Stream) {}
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("empty.memory_format", TORCH_FN(empty));
+  m.impl("empty_strided", TORCH_FN(empty_strided));
+  m.impl("resize_", TORCH_FN(resize));
+  m.impl("set_", TORCH_FN(set_empty));
+  m.impl("set_.source_Storage", TORCH_FN(set_storage));
+  m.impl("set_.source_Storage_storage_offset", TORCH_FN(set_layout));
+  m.impl("set_.source_Tensor", TORCH_FN(set_tensor));
+  m.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
+  m.impl("record_stream", TORCH_FN(record_stream));
+}
+
+}  // namespace
+
+at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
+                    c10::DeviceIndex device) {
+  c10::OptionalDeviceGuard guard;
+  if (device != current_device()) guard.reset_device({kXlite, device});
+  return at::detail::empty_strided_generic(sizes, strides, allocator(), kKeys, dtype);
+}
+
+void resize_storage(const c10::Storage& storage, size_t nbytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  if (nbytes == storage.nbytes()) return;
+  const c10::DeviceGuard guard(storage.device());
+  const c10::Storage fresh(c10::Storage::use_byte_size_t(), nbytes, allocator());
+  if (const auto kept = std::min(nbytes, storage.nbytes()); kept > 0) {
+    bytes_of(fresh, kept).copy_(bytes_of(storage, kept));
+  }
+  storage.set_data_ptr_noswap(std::move(fresh.mutable_data_ptr()));
+  storage.set_nbytes(nbytes);
+}
+
+}  // namespace xlite

@@ -1,0 +1,34 @@
+"""Builds the C++ extension. Everything else is in pyproject.toml."""
+
+from pathlib import Path
+
+import torch
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
+
+TORCH = torch.__version__.partition("+")[0]
+
+
+class Build(BuildExtension):
+    """Leaves the release of torch beside the extension, for the check at import."""
+
+    def run(self) -> None:
+        super().run()
+        Path(self.get_ext_fullpath("torch_xlite._C")).with_name("_built_with.txt").write_text(TORCH)
+
+
+setup(
+    install_requires=[f"torch=={TORCH}", "jax>=0.10.2", "jaxlib>=0.10.2", "numpy>=2"],
+    ext_modules=[
+        CppExtension(
+            "torch_xlite._C",
+            sources=sorted(map(str, Path("csrc").glob("*.cpp"))),
+            depends=sorted(map(str, Path("csrc").glob("*.h"))),
+            extra_compile_args=[
+                *("-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra"),
+                *(f"-isystem{path}" for path in include_paths()),  # Warn of our code alone.
+            ],
+        )
+    ],
+    cmdclass={"build_ext": Build},
+)

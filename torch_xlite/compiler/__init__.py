@@ -1,0 +1,1 @@
+"""From a tape to an XLA program."""

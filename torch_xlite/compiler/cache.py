@@ -1,0 +1,63 @@
+"""The programs that are loaded, up to a bound."""
+
+import itertools
+import threading
+
+from torch_xlite.compiler.graph import Graph
+from torch_xlite.compiler.program import Program
+
+# Linux allows a process 65,530 memory mappings by default, and the compiler crashes at that limit.
+MAX_MAPPINGS = 24_000
+
+
+class ProgramCache:
+    """Drops the least recently used programs when their code takes too many memory mappings."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._programs: dict[tuple[int, Graph], Program] = {}
+        # Kept apart from the keys, because hashing a graph takes time in proportion to its length.
+        self._last_used: dict[Program, int] = {}
+        self._weights: dict[Program, int] = {}
+        self._clock = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._programs)
+
+    def get(self, device: int, graph: Graph) -> Program | None:
+        with self._lock:
+            program = self._programs.get((device, graph))
+            if program is not None:
+                self._last_used[program] = next(self._clock)
+            return program
+
+    def add(self, device: int, graph: Graph, program: Program) -> None:
+        weight = _mappings(program)
+        with self._lock:
+            self._weights[program] = weight
+            self._last_used[program] = next(self._clock)
+            self._programs[device, graph] = program
+            if sum(self._weights.values()) > MAX_MAPPINGS:
+                self._shrink(MAX_MAPPINGS * 3 // 4)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._shrink(0)
+
+    def _shrink(self, budget: int) -> None:
+        newest_first = sorted(self._programs.items(), key=lambda item: -self._last_used[item[1]])
+        totals = itertools.accumulate(self._weights[program] for _, program in newest_first)
+        self._programs = dict(item for item, total in zip(newest_first, totals) if total <= budget)
+        kept = self._programs.values()
+        self._weights = {program: self._weights[program] for program in kept}
+        self._last_used = {program: self._last_used[program] for program in kept}
+
+
+def _mappings(program: Program) -> int:
+    """A bound on the program's mappings: up to three for each kernel, and a few of its own."""
+    if program.executable is None:
+        return 1
+    return 6 + 3 * len(program.executable.hlo_modules()[0].computations())
+
+
+programs = ProgramCache()

@@ -1,0 +1,133 @@
+"""Compiles a graph into a program."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from torch_xlite._compat import Executable
+from torch_xlite.compiler.bits import fit, reinterpret
+from torch_xlite.compiler.graph import Graph
+from torch_xlite.compiler.trace import Frame
+from torch_xlite.lowering import checks
+from torch_xlite.runtime.dtypes import Spec
+from torch_xlite.runtime.metrics import counts
+from torch_xlite.runtime.platform import Device
+
+COMPILER_OPTIONS: dict[str, Any] = {
+    # The simplifier rewrites x / c, log(exp(x)), mask * nan and more into something else.
+    "xla_disable_hlo_passes": "algsimp",
+    # Or a bfloat16 result would skip its rounding.
+    "xla_allow_excess_precision": False,
+    # YNNPACK's max and min lose NaNs, so it gets only matrix products.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # Running branches side by side keeps more intermediate values alive, and is no faster.
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+}
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """A compiled graph, and how its arguments and results map to the graph's slots.
+
+    It takes the inputs, then the words if there are any. It returns the outputs, then one verdict
+    for each check if there are any.
+    """
+
+    executable: Executable | None
+    """None if the graph has no effect."""
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    specs: tuple[Spec, ...]
+    """How each output is stored."""
+    checks: tuple[checks.Check, ...]
+    causes: tuple[int, ...]
+    """For each output, a bit for each input and then for each check that it depends on."""
+
+
+def compile_graph(graph: Graph, device: Device) -> Program:
+    program, lowered = lower(graph, device)
+    if program.outputs or program.checks:
+        with device.settings():
+            program.executable = lowered.compile(COMPILER_OPTIONS).runtime_executable()
+        counts.compiles += 1
+    return program
+
+
+def lower(graph: Graph, device: Device) -> tuple[Program, jax.stages.Lowered]:
+    """The program without its executable, and the StableHLO for that."""
+    results = graph.results()
+    stored = {slot: value.spec for slot, value in enumerate(graph.stored) if value}
+    # JAX pairs donated inputs with outputs of the same shape in order, so pairs go first on both
+    # sides. Any other pairing makes XLA copy.
+    donors = _donors(graph, results)
+    inputs = tuple(dict.fromkeys([*donors.values(), *stored]))
+    outputs = tuple(dict.fromkeys([*donors, *results]))
+    program = Program(None, inputs, outputs, tuple(results[slot] for slot in outputs), (), ())
+
+    specs = [stored[slot] for slot in inputs]
+    if words := sum(signature.words for signature in graph.signatures):
+        specs.append(Spec((words,), np.dtype(np.int64)))
+    with device.settings():
+        function = jax.jit(
+            functools.partial(_trace, graph, program),
+            in_shardings=device.sharding,
+            out_shardings=device.sharding,
+            donate_argnums=range(len(donors)),
+            keep_unused=True,
+        )
+        return program, function.lower(*(jax.ShapeDtypeStruct(*spec) for spec in specs))
+
+
+def _donors(graph: Graph, results: dict[int, Spec]) -> dict[int, int]:
+    """For as many outputs as can have one, the input whose buffer it takes over."""
+    donors, spare = {}, defaultdict(list)
+    for slot, stored in enumerate(graph.stored):
+        if stored is None or stored.shared:
+            continue
+        if results.get(slot) == stored.spec:
+            donors[slot] = slot
+        elif graph.dead[slot]:
+            spare[stored.spec].append(slot)
+    for slot, spec in results.items():
+        if slot not in donors and spare[spec]:
+            donors[slot] = spare[spec].pop(0)
+    return donors
+
+
+def _trace(graph: Graph, program: Program, *arguments: Array) -> list[Array]:
+    """The function that XLA compiles. Tracing it also fills in the program's checks and causes."""
+    frame = Frame(dict(zip(program.inputs, arguments)))
+    causes = defaultdict(int, {slot: 1 << bit for bit, slot in enumerate(program.inputs)})
+
+    def word(first: int, index: int) -> Any:
+        return lax.index_in_dim(arguments[-1], first + index, keepdims=False)
+
+    with checks.collecting() as found:
+        for signature, slots, first_word in graph.entries():
+            before = len(found)
+            try:
+                frame.apply(signature, slots, functools.partial(word, first_word))
+            except Exception as error:  # Only what depends on this op is lost.
+                checks.fail(signature.op, error)
+            cause = (1 << len(found)) - (1 << before) << len(program.inputs)
+            for operand in signature.read:
+                cause |= causes[slots[operand.position]]
+            for operand in signature.written:
+                slot = slots[operand.position]
+                causes[slot] = cause if operand.layout.whole else cause | causes[slot]
+
+    program.checks = tuple(check for check, _ in found)
+    program.causes = tuple(causes[slot] for slot in program.outputs)
+    results = [
+        fit(reinterpret(frame.values[slot], spec.dtype), spec.shape)
+        if slot in frame.values
+        else jnp.zeros(*spec)
+        for slot, spec in zip(program.outputs, program.specs)
+    ]
+    return [*results, jnp.stack([verdict for _, verdict in found])] if found else results

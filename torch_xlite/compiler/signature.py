@@ -1,0 +1,92 @@
+"""What the tape is made of: signatures, and entries that apply them to slots."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_xlite.compiler.layout import Layout
+from torch_xlite.lowering.checks import Bounds
+
+
+class Operand(NamedTuple):
+    """A tensor on the device."""
+
+    position: int
+    """Which of the entry's slots it lies in."""
+    layout: Layout
+    word: int | None = None
+    """Which of the entry's words is its storage offset, or None if that can only be 0."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.layout.shape)
+
+
+class Unread(NamedTuple):
+    """A tensor of which the rule needs only the shape and dtype."""
+
+    operand: Operand
+
+
+class Number(NamedTuple):
+    """A number that reaches the program at run time. A complex one takes two words."""
+
+    word: int
+    encoding: torch.dtype
+    dtype: torch.dtype
+    """That of the 0-d CPU tensor which held it; for a Python number, the encoding."""
+
+
+@dataclasses.dataclass(eq=False)
+class Signature:
+    """All that is fixed about a call. Equal calls share one object, so identity compares them."""
+
+    description: str
+    """A text that is equal for equal calls, in every process."""
+    op: torch._ops.OpOverload
+    arguments: tuple[Any, ...]
+    """In the schema's order: operands, numbers, constants and tuples of those."""
+    destinations: tuple[Any, ...]
+    """For each of the rule's results: an operand, a tuple of operands, or None."""
+    rule: Callable[..., tuple[Any, ...]]
+    """Takes the arguments with arrays for operands and numbers, and a random op's two words."""
+    slots: int
+    words: int
+    """How many of each an entry has."""
+    bounds: tuple[Bounds, ...] = ()
+    random: bool = False
+    """Whether the last two words are a seed and an offset."""
+
+    def __post_init__(self) -> None:
+        self.read = tuple(operands(self.arguments))
+        self.written = tuple(o for o in operands(self.destinations) if not o.layout.empty)
+
+    @property
+    def copies_storage(self) -> bool:
+        """Whether the first slot takes the second's value as it is.
+
+        deepcopy copies storages as bytes. A value that lost its dtype that way would have to be
+        converted at every read.
+        """
+        if self.op is not torch.ops.aten.copy_.default or len(self.read) != 1:
+            return False
+        return self.read[0].layout.whole and self.read[0].layout == self.destinations[0].layout
+
+
+Entry = tuple[Signature, tuple[int, ...], bytes]
+"""A call: its signature, its slots, and its run-time values as 64-bit words."""
+
+
+def operands(tree: Any) -> Iterator[Operand]:
+    """The operands in nested tuples, apart from unread ones."""
+    if isinstance(tree, Operand):
+        yield tree
+    elif type(tree) is tuple:
+        for branch in tree:
+            yield from operands(branch)

@@ -1,0 +1,21 @@
+"""Context managers for testing and debugging. Each holds for all threads."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch_xlite.graph import modes
+from torch_xlite.graph.tape import tapes
+
+
+def strict() -> contextlib.AbstractContextManager[None]:
+    """Run everything through XLA: an op that would use a CPU kernel raises NotImplementedError."""
+    return modes.strict.on()
+
+
+@contextlib.contextmanager
+def blocking() -> Iterator[None]:
+    """Run each op as it is called, so that an error which depends on data points at its line."""
+    for tape in list(tapes.values()):
+        tape.synchronize()
+    with modes.blocking.on():
+        yield

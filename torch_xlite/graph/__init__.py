@@ -1,0 +1,1 @@
+"""From calls to a tape: plans, signatures, recording and flushing."""

@@ -1,0 +1,97 @@
+"""The first call with a new key, and the plan that the C++ kernel follows for all like it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_xlite.compiler.signature import Signature
+from torch_xlite.graph.tape import Tape, tapes
+from torch_xlite.lowering import schemas
+from torch_xlite.lowering.schemas import OpOverload
+
+
+class Plan(NamedTuple):
+    """Either record a signature, or hand the arguments to a function that gives the results."""
+
+    function: Callable[..., Any]
+    signature: Signature | None = None
+    results: tuple[Any, ...] = ()
+    """One for each of the schema's returns, with a meta tensor for each tensor to allocate."""
+    draws: int | None = None
+    """How many positions of its generator's stream a random op reserves."""
+    lasting: bool = True
+    """Whether later calls with this key may use the plan."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    op: OpOverload
+    arguments: tuple[Any, ...]
+    """One for each of the schema's arguments."""
+    device: torch.device
+    positions: Mapping[tuple[int, int], tuple[int, bool]]
+    """By argument and list element: the word of a run-time value, and whether a tensor wraps."""
+
+    @property
+    def tape(self) -> Tape:
+        return tapes[self.device.index]
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, list | tuple):
+        for branch in tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any, into: Any = list) -> Any:
+    """Nested lists, or tuples if `into` says so, with the function applied to each tensor."""
+    if isinstance(tree, list | tuple):
+        return into(map_tensors(function, branch, into) for branch in tree)
+    return function(tree) if isinstance(tree, torch.Tensor) else tree
+
+
+def on_device(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "xlite"
+
+
+@functools.lru_cache(maxsize=4096)
+def targets(op: OpOverload) -> tuple[int | None, ...]:
+    """Where each result goes: into the argument of that index, or into a new tensor.
+
+    The results are the schema's returns, then the other arguments that the op writes.
+    """
+    arguments = op._schema.arguments
+    written = [i for i, argument in enumerate(arguments) if schemas.is_written(op, argument)]
+    by_alias = {frozenset(info.before_set): i for i in written if (info := arguments[i].alias_info)}
+    returned = [
+        by_alias.get(frozenset(result.alias_info.before_set)) if result.alias_info else None
+        for result in op._schema.returns
+    ]
+    return (*returned, *(i for i in written if i not in returned))
+
+
+def deliver(op: OpOverload, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> list[Any]:
+    """Copy results into the arguments that the op writes, and give the op's returns."""
+    returns = list(results)
+    for index, (target, result) in enumerate(zip(targets(op), results)):
+        if target is not None:
+            returns[index] = arguments[target]
+            for tensor, value in zip(tensors(arguments[target]), tensors(result)):
+                if tensor.shape != value.shape:
+                    resize_like(tensor, value)
+                tensor.copy_(value)
+    return returns
+
+
+def resize_like(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    strides = torch.empty_like(like, device="meta").stride()
+    tensor.resize_(like.shape).as_strided_(like.shape, strides)

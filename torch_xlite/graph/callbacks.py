@@ -1,0 +1,35 @@
+"""What the C++ extension calls, by name."""
+
+from torch_xlite.graph.cuts import backward_started, recomputation_started
+from torch_xlite.graph.dispatch import describe
+from torch_xlite.graph.tape import tapes
+from torch_xlite.lowering.rules.attention import fuses_attention
+from torch_xlite.runtime.platform import device_count, process
+
+__all__ = [
+    "backward_started",
+    "describe",
+    "device_count",
+    "empty_cache",
+    "fuses_attention",
+    "recomputation_started",
+    "start_device",
+    "synchronize",
+]
+
+
+def start_device(index: int) -> int:
+    """Start the device, and give its capacity in bytes."""
+    process.refuse_bad_fork()
+    return tapes[index].device.capacity()
+
+
+def synchronize(index: int) -> None:
+    if index in tapes:
+        tapes[index].synchronize()
+
+
+def empty_cache() -> None:
+    """Release the buffers of deleted tensors. Programs stay, since they are slow to get back."""
+    for tape in list(tapes.values()):
+        tape.synchronize()

@@ -1,0 +1,46 @@
+"""Flushes at the turns of a training loop, so that it needs no step marker.
+
+A step becomes two programs, the backward pass with the forward pass before it, and the update.
+The first is then the same in every step, though the first update creates the optimizer's state.
+"""
+
+from typing import Any
+
+import torch
+from torch.optim import optimizer
+
+from torch_xlite.graph.tape import tapes
+from torch_xlite.runtime.platform import process
+
+
+def backward_started() -> None:
+    """Cut where this pass ends, or accumulated batches would all be in memory at once."""
+    torch.autograd.Variable._execution_engine.queue_callback(tapes.flush)
+
+
+def recomputation_started() -> None:
+    """Cut before a checkpoint is recomputed, or XLA would keep the first result instead."""
+    tapes.flush()
+
+
+def watch_optimizers() -> None:
+    optimizer.register_optimizer_step_pre_hook(_before_step)
+    optimizer.register_optimizer_step_post_hook(_after_step)
+
+
+def _before_step(*_: Any) -> None:
+    # If the gradients have failed, raise before an update makes the weights depend on them.
+    for tape in [] if _is_bystander() else list(tapes.values()):
+        with tape.lock:
+            if tape.executor.in_flight and tape.executor.in_flight.program.checks:
+                tape.executor.settle()
+
+
+def _after_step(*_: Any) -> None:
+    if not _is_bystander():
+        tapes.flush()
+
+
+def _is_bystander() -> bool:
+    """Whether this step cannot be running on xlite, whatever is pending there."""
+    return torch.compiler.is_compiling() or process.in_bad_fork

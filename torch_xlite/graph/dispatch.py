@@ -1,0 +1,191 @@
+"""Decides how a call is served: by a rule, else by a decomposition, else by the CPU."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch._decomp import decomposition_table
+
+from torch_xlite import _C
+from torch_xlite.compiler.signature import Unread
+from torch_xlite.graph import transfer
+from torch_xlite.graph.call import Call, Plan, map_tensors, on_device, resize_like, targets, tensors
+from torch_xlite.graph.decompose import find_decomposition, plan_decomposition
+from torch_xlite.graph.fallback import plan_fallback
+from torch_xlite.graph.host import probe
+from torch_xlite.graph.signatures import Draft, operands_of
+from torch_xlite.lowering import registry, rules, schemas  # noqa: F401  Registers the rules.
+from torch_xlite.lowering.promotion import common_dtype
+from torch_xlite.lowering.registry import Role, Rule
+from torch_xlite.lowering.schemas import OpOverload
+
+aten = torch.ops.aten
+
+
+class Encoding(NamedTuple):
+    """How the C++ kernel is to treat one argument. csrc/call.h explains the fields."""
+
+    written: bool
+    run_time: bool
+    pinned: tuple[float, ...]
+    keyed: bool
+
+
+class Op:
+    """What the C++ kernel knows of an op. It asks for a plan when it meets a new key."""
+
+    def __init__(self, op: OpOverload) -> None:
+        self.op = op
+        self.rule = registry.rules.get(op) or registry.rules.get(schemas.functional(op))
+        self.taken = self.rule.parameters(op) if self.rule else []
+        self.parameters = [self._encoding(i, a) for i, a in enumerate(op._schema.arguments)]
+        self.aliases = targets(op)[: len(op._schema.returns)]
+        # A user's op can be deleted, and another defined under its name.
+        self.lasting = op.namespace == "aten" or self.rule is not None
+
+    def plan(
+        self,
+        arguments: tuple[Any, ...],
+        device: torch.device,
+        positions: Mapping[tuple[int, int], tuple[int, bool]],
+    ) -> Plan:
+        plan = self._plan(Call(self.op, arguments, device, positions))
+        return plan if self.lasting else plan._replace(lasting=False)
+
+    def _plan(self, call: Call) -> Plan:
+        if self.op is aten._local_scalar_dense.default:
+            return transfer.plan_item(call)
+        if self.op is aten.copy_.default and call.arguments[0].device != call.arguments[1].device:
+            return Plan(transfer.copy)
+        if strangers := self._strangers(call):
+            return Plan(functools.partial(_move_and_retry, self.op, call.device, strangers))
+
+        rule = self.rule
+        if rule is not None and rule.when is not None:
+            args, kwargs = schemas.split(self.op, call.arguments)
+            rule = rule if rule.when(*args, **kwargs) else None
+        if rule is not None:
+            after, returns = self._probe(call, rule.infer)
+            return _plan_resize(call, after) or self._plan_rule(call, rule, returns)
+        if (found := find_decomposition(self.op)) is None:
+            return plan_fallback(call)
+        form, decomposition = found
+        after, returns = self._probe(call, decomposition.infer)
+        if decomposition.reads_values:
+            return plan_decomposition(call, form, decomposition.function, None)
+        return _plan_resize(call, after) or plan_decomposition(
+            call, form, decomposition.function, returns
+        )
+
+    def _probe(self, call: Call, infer: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        # Only the CPU kernel checks and resizes the tensors of an in-place or `out=` form.
+        registered = self.op in registry.rules or self.op in registry.decompositions
+        return probe(call, infer if registered else None)
+
+    def _plan_rule(self, call: Call, rule: Rule, returns: tuple[Any, ...]) -> Plan:
+        draft = Draft(call, self.taken, returns)
+        common = common_dtype(operands_of(call, self.taken), rule.promote)
+        given = [
+            value.operand if isinstance(value, Unread) else value
+            for parameter, value in zip(self.taken, draft.arguments)
+            if parameter.name
+        ]
+        bounds = tuple(rule.bounds(*given)) if rule.bounds else ()
+        return draft.plan(
+            draft.description(common),
+            lambda: functools.partial(rule.apply, self.taken, common, draft.outs),
+            bounds,
+            random=rule.asks_for("rng"),
+        )
+
+    def _strangers(self, call: Call) -> list[int]:
+        """The arguments to move to the call's device first. Raises for those that may not move."""
+        strangers = []
+        for index, declared in enumerate(self.op._schema.arguments):
+            encoding = self.parameters[index]
+            for tensor in tensors(call.arguments[index]):
+                number = tensor.is_cpu and tensor.ndim == 0 and not encoding.written
+                if tensor.device == call.device or _C.is_wrapped_number(tensor):
+                    continue
+                if number and encoding.run_time:
+                    continue
+                if not (number or (tensor.is_cpu and schemas.may_be_on_host(declared))):
+                    raise RuntimeError(
+                        "Expected all tensors to be on the same device, but found at least two "
+                        f"devices, {call.device} and {tensor.device}! (when checking argument "
+                        f"`{declared.name}` of {self.op})"
+                    )
+                strangers.append(index)
+        return strangers
+
+    def _encoding(self, index: int, declared: torch.Argument) -> Encoding:
+        written = schemas.is_written(self.op, declared)
+        if self.rule is None:
+            return Encoding(written, False, (), False)
+        name, role = self.taken[index]
+        pinned = tuple(self.rule.pinned.get(name or "", ()))
+        if role is Role.SCALAR and isinstance(declared.default_value, int | float):
+            pinned += (declared.default_value,)
+        # A 0-d source of a copy is uploaded like any other, so that it compiles nothing.
+        run_time = role not in (Role.CONSTANT, Role.SPEC) and self.op is not aten.copy_.default
+        return Encoding(written, run_time, pinned, role is Role.KEYED)
+
+
+def describe(name: str, overload: str) -> Op:
+    namespace, _, name = name.partition("::")
+    return Op(getattr(getattr(getattr(torch.ops, namespace), name), overload or "default"))
+
+
+def claim_ops() -> None:
+    """Take the ops that we lower from their composite kernels. Others reach us by themselves."""
+    ours = [*registry.rules, *(op for op, found in registry.decompositions.items() if found)]
+    # These would reach us in their `out=` form, after an allocation and a second set of checks.
+    structured = [
+        op
+        for op in decomposition_table
+        if isinstance(op, OpOverload)
+        and schemas.has_kernel(op, "CompositeExplicitAutogradNonFunctional")
+        and schemas.has_kernel(op, "CPU")
+    ]
+    forms = {*structured, *(form for op in ours for form in (op, *schemas.variants(op)))}
+    _C.claim(
+        sorted(
+            form.name()
+            for form in forms
+            if form.namespace == "aten"
+            and not schemas.has_kernel(form, "CompositeImplicitAutograd")
+        )
+    )
+
+
+def _plan_resize(call: Call, after: list[Any]) -> Plan | None:
+    """If the op resizes an argument, a plan that does so and calls the op again."""
+    pairs = list(zip(tensors(call.arguments), tensors(after)))
+    resized = {
+        index: torch.empty_like(new, device="meta")
+        for index, (old, new) in enumerate(pairs)
+        if on_device(old) and old.shape != new.shape
+    }
+    if not resized:
+        return None
+    op = call.op
+
+    def resize_and_retry(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        found = tensors(arguments)
+        for index, like in resized.items():
+            resize_like(found[index], like)
+        return schemas.call(op, arguments)
+
+    # PyTorch warns each time that it resizes a tensor with elements, and the probe is what warns.
+    return Plan(resize_and_retry, lasting=all(pairs[index][0].numel() == 0 for index in resized))
+
+
+def _move_and_retry(
+    op: OpOverload, device: torch.device, strangers: list[int], arguments: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    moved = [
+        map_tensors(lambda tensor: tensor.to(device), value) if index in strangers else value
+        for index, value in enumerate(arguments)
+    ]
+    return schemas.call(op, moved)

@@ -1,0 +1,148 @@
+"""Runs a detached tape as one program, and later learns whether it failed."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Sequence
+
+import jax
+import numpy as np
+import torch
+
+from torch_xlite.compiler.cache import programs
+from torch_xlite.compiler.graph import Graph
+from torch_xlite.compiler.layout import stored_spec
+from torch_xlite.compiler.program import Program, compile_graph
+from torch_xlite.compiler.signature import Entry
+from torch_xlite.graph.store import Failure, Store, stored_as
+from torch_xlite.lowering.checks import PASSED
+from torch_xlite.runtime.metrics import counts
+
+
+@dataclasses.dataclass
+class Run:
+    """One execution of a program."""
+
+    program: Program
+    slots: list[int]
+    """The slot that each of the graph's numbers stands for."""
+    results: list[list[jax.Array]] = dataclasses.field(default_factory=list)
+    """Empty until the program is dispatched, and then its arrays."""
+
+    @property
+    def outputs(self) -> list[int]:
+        return [self.slots[number] for number in self.program.outputs]
+
+
+class Executor:
+    """Keeps at most one program in flight. The tape's lock guards it."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.in_flight: Run | None = None
+
+    def prepare(self, entries: Sequence[Entry], dead: Collection[int]) -> Run:
+        """Find or compile the program. This changes no value, so it can be interrupted."""
+        graph, slots = self.graph_of(entries, dead)
+        device = self.store.device
+        program = programs.get(device.index, graph)
+        if program is None:
+            if self._restore_dtypes(graph, slots):
+                return self.prepare(entries, dead)
+            program = compile_graph(graph, device)
+            programs.add(device.index, graph, program)
+        return Run(program, slots)
+
+    def graph_of(self, entries: Sequence[Entry], dead: Collection[int]) -> tuple[Graph, list[int]]:
+        # This runs at every flush, so every loop in it is one of Python's built-in ones.
+        signatures, slots, _ = zip(*entries)
+        used = list(itertools.chain.from_iterable(slots))
+        numbers = dict(zip(dict.fromkeys(used), itertools.count()))
+        graph = Graph(
+            signatures,
+            tuple(map(numbers.__getitem__, used)),
+            tuple(map(self.store.stored.get, numbers)),
+            tuple(map(dead.__contains__, numbers)),
+        )
+        return graph, list(numbers)
+
+    def dispatch(self, run: Run, entries: Sequence[Entry]) -> None:
+        """Start the program. Donated inputs are gone after this, so `commit` must follow."""
+        program, store = run.program, self.store
+        if program.executable is None:
+            run.results.append([])
+            return
+        arguments = [store.arrays[run.slots[number]] for number in program.inputs]
+        if words := b"".join([entry[2] for entry in entries]):
+            arguments.append(store.device.put(np.frombuffer(words, np.int64)))
+        # No bytecode runs between the call and the keeping of its results, so no Ctrl-C can.
+        run.results.extend(map(program.executable.execute, [arguments]))
+        counts.executions += 1
+
+    def commit(self, run: Run) -> None:
+        """Put the results in their slots. Doing so twice is harmless."""
+        store, outputs = self.store, run.outputs
+        store.arrays.update(zip(outputs, run.results[0]))
+        store.stored.update(zip(outputs, map(stored_as, run.program.specs)))
+        if store.failures:
+            inputs = (store.failures.get(run.slots[number]) for number in run.program.inputs)
+            failures = {bit: failure for bit, failure in enumerate(inputs) if failure}
+            self._spread(run, failures, clear=True)
+        self.in_flight = run if run.results[0] else None
+
+    def settle(self) -> None:
+        """Wait for the program in flight, and raise its first error."""
+        run = self.in_flight
+        if run is None:
+            return
+        last = run.results[0][-1]
+        try:
+            last.block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            self.in_flight = None
+            raise self.fail(run.outputs, error) from error
+        failures = {}
+        if run.program.checks:
+            verdicts = zip(run.program.checks, np.asarray(last).tolist())
+            for bit, (check, verdict) in enumerate(verdicts, start=len(run.program.inputs)):
+                if verdict != PASSED:
+                    failures[bit] = check.failure(verdict)
+            self._spread(run, failures)
+        self.in_flight = None
+        for failure in failures.values():
+            raise failure()
+
+    def fail(self, slots: Collection[int], cause: Exception) -> Exception:
+        """Lose the slots to an error of XLA's, and give the exception that the user is to see."""
+        text = f"xlite could not run the pending ops, so their results are lost: {cause}"
+        exhausted = isinstance(cause, MemoryError) or "RESOURCE_EXHAUSTED" in text
+        error = torch.OutOfMemoryError if exhausted else RuntimeError
+        self.store.fail(slots, lambda: error(text))
+        return error(text)
+
+    def _spread(self, run: Run, failures: dict[int, Failure], clear: bool = False) -> None:
+        """Mark each output that depends on a failed input or check."""
+        for slot, causes in zip(run.outputs, run.program.causes) if failures or clear else ():
+            failure = next((f for bit, f in failures.items() if causes >> bit & 1), None)
+            if failure is not None:
+                self.store.failures[slot] = failure
+            elif clear:
+                self.store.failures.pop(slot, None)
+
+    def _restore_dtypes(self, graph: Graph, slots: list[int]) -> bool:
+        """Give slots that hold raw bytes, as loaded ones do, the dtype that the graph reads.
+
+        On the host that costs nothing, and in the program it would cost a pass at every run.
+        """
+        raw = {n for n, stored in enumerate(graph.stored) if stored and stored.spec.dtype == "u1"}
+        changed = False
+        for signature, numbers, _ in graph.entries() if raw else ():
+            for operand in (*signature.read, *signature.written):
+                number, spec = numbers[operand.position], stored_spec(operand.layout)
+                if number in raw and not operand.layout.empty and not signature.copies_storage:
+                    raw.remove(number)
+                    host = np.asarray(self.store.arrays[slots[number]]).reshape(-1)
+                    if spec.dtype.itemsize > 1 and host.size == spec.nbytes:
+                        typed = host.view(spec.dtype).reshape(spec.shape)
+                        self.store.put(slots[number], self.store.device.put(typed))
+                        changed = True
+        return changed

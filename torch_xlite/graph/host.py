@@ -1,0 +1,98 @@
+"""CPU tensors that stand in for a call's arguments.
+
+PyTorch's CPU kernels are the only faithful source of its errors and of its results' strides: the
+Meta kernels miss many of the first and differ in the second. So the first call with each key runs
+the CPU kernel once, on placeholder values, and keeps only the layouts. No value comes from there.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_xlite import _C
+from torch_xlite.graph.call import Call, map_tensors, on_device, targets, tensors
+from torch_xlite.lowering import schemas
+from torch_xlite.lowering.schemas import OpOverload
+
+CPU = torch.device("cpu")
+
+
+def stand_ins(op: OpOverload, arguments: tuple[Any, ...]) -> list[Any]:
+    """The arguments with CPU tensors of zeros, laid out and sharing memory as the originals do."""
+    written = [arguments[target] for target in targets(op) if target is not None]
+    resizable = {_C.slot(tensor) for tensor in tensors(written) if on_device(tensor)}
+    spans: dict[int, list[int]] = defaultdict(list)
+    for tensor in filter(on_device, tensors(arguments)):
+        spans[_C.slot(tensor)] += _span(tensor)
+
+    storages = {}
+    for slot, ends in spans.items():
+        start = min(ends) // 64 * 64
+        size = max(ends) - start
+        if slot in resizable:
+            memory = torch.zeros(size, dtype=torch.uint8)
+        else:  # NumPy's zeros take no memory until they are written.
+            memory = torch.from_numpy(np.zeros(size, np.uint8))
+        storages[slot] = memory.untyped_storage(), start
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        return view_like(tensor, *storages[_C.slot(tensor)]) if on_device(tensor) else tensor
+
+    return [
+        CPU if isinstance(argument, torch.device) else map_tensors(stand_in, argument)
+        for argument in arguments
+    ]
+
+
+def view_like(tensor: torch.Tensor, storage: Any, start: int = 0) -> torch.Tensor:
+    """The tensor's layout over a CPU storage that holds its storage from byte `start` on."""
+    offset = tensor.storage_offset() - start // tensor.itemsize
+    view = torch.empty(0, dtype=tensor.dtype).set_(storage, offset, tensor.shape, tensor.stride())
+    torch._C._set_conj(view, tensor.is_conj())
+    torch._C._set_neg(view, tensor.is_neg())
+    return view
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor with its broadcast dimensions cut to one element, so that it can be written."""
+    sizes = [
+        size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride())
+    ]
+    return tensor.as_strided(sizes, tensor.stride())
+
+
+def probe(call: Call, infer: Callable[..., Any] | None) -> tuple[list[Any], tuple[Any, ...]]:
+    """Raise the call's error, or give its arguments as the op leaves them, and its returns."""
+
+    def run(ones: bool) -> tuple[list[Any], tuple[Any, ...]]:
+        arguments = stand_ins(call.op, call.arguments)
+        for original, tensor in zip(tensors(call.arguments), tensors(arguments)):
+            if ones and tensor is not original:
+                without_repeats(tensor).fill_(1)
+        for index, declared in enumerate(call.op._schema.arguments):
+            if declared.name == "generator":
+                arguments[index] = torch.Generator()  # The CPU's own must not move.
+        function = (lambda *args, **kwargs: infer(call.op, *args, **kwargs)) if infer else None
+        return arguments, schemas.call(call.op, arguments, function)
+
+    try:
+        return run(ones=False)
+    except MemoryError as error:
+        raise torch.OutOfMemoryError(f"xlite out of memory in {call.op}: {error}") from None
+    except Exception as error:
+        if "DefaultCPUAllocator" in str(error):
+            raise torch.OutOfMemoryError(f"xlite out of memory in {call.op}: {error}") from None
+        try:
+            return run(ones=True)  # Zeros are no valid divisors, pivots or probabilities.
+        except Exception:
+            raise error from None
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The bytes of its storage from the tensor's first element to just past its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    first = int(tensor.storage_offset())
+    return first * tensor.itemsize, (first + (last + 1 if tensor.numel() else 0)) * tensor.itemsize

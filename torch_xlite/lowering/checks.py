@@ -1,0 +1,95 @@
+"""Errors that depend on data. A program returns a verdict on each, and the host raises it."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+PASSED = np.iinfo(np.int64).min
+"""The verdict of a check that held. Any other verdict is the value at fault."""
+
+
+class Check(NamedTuple):
+    op: str
+    error: type[Exception]
+    message: str
+    """May name the value at fault as `{}`."""
+
+    def failure(self, value: int) -> Callable[[], Exception]:
+        return lambda: self.error(
+            f"{self.message.replace('{}', str(value))}\n"
+            f"This comes from an earlier call of {self.op}, since xlite runs ops later than they "
+            "are called. Use `with torch.xlite.blocking():` to find its line."
+        )
+
+
+_found: contextvars.ContextVar[list[tuple[Check, Array]]] = contextvars.ContextVar("found")
+_op: contextvars.ContextVar[str] = contextvars.ContextVar("op")
+
+
+def require(ok: Array, message: str, error: type[Exception] = RuntimeError, value: Any = 0) -> None:
+    """From a rule, outside any loop: raise `error` later unless `ok` is true everywhere.
+
+    `{}` in the message stands for the integer `value` at a place where it is false.
+    """
+    at_fault = jnp.maximum(jnp.asarray(value, np.int64), PASSED + 1)
+    verdict = jnp.max(jnp.where(ok, PASSED, at_fault), initial=PASSED)
+    _found.get().append((Check(_op.get(), error, message), verdict))
+
+
+class Bounds(NamedTuple):
+    """The range `low <= index < high` of an op's indices.
+
+    Indices that the host has are checked at the call, and the rest in the program.
+    """
+
+    indices: Any
+    low: int
+    high: int
+    message: str
+    """May name the index at fault as `{}`."""
+    error: type[Exception] = IndexError
+    ignored: int | None = None
+    """An index that is allowed outside the range."""
+
+    def _allows(self, indices: Any) -> Any:
+        indices = indices.astype(np.int64)
+        inside = (indices >= self.low) & (indices < self.high)
+        return inside if self.ignored is None else inside | (indices == self.ignored)
+
+    def require(self, indices: Array) -> None:
+        require(self._allows(indices), self.message, self.error, indices)
+
+    def check(self, indices: np.ndarray) -> None:
+        refused = indices[~self._allows(indices)]
+        if refused.size:
+            raise self.error(self.message.replace("{}", str(refused[0])))
+
+
+def fail(op: Any, cause: Exception) -> None:
+    """Make the op's results raise when they are read, because its rule did."""
+    with blaming(op):
+        require(jnp.asarray(False), f"xlite could not lower {op}: {cause!r}")
+
+
+@contextlib.contextmanager
+def _setting(variable: contextvars.ContextVar, value: Any) -> Iterator[Any]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def collecting() -> contextlib.AbstractContextManager[list[tuple[Check, Array]]]:
+    """Gather the checks that rules make, with their verdicts."""
+    return _setting(_found, [])
+
+
+def blaming(op: Any) -> contextlib.AbstractContextManager[str]:
+    """Name the op in the checks made within, unless an op around it is already named."""
+    return _setting(_op, _op.get(str(op)))

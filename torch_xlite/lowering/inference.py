@@ -1,0 +1,36 @@
+"""Values for a rule's `infer` option: ways to find its results' layouts without doing its work."""
+
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torch_xlite.lowering.schemas import OpOverload
+
+# Up to this many elements, even a matrix product takes less time than a compile.
+SMALL = 1 << 21
+
+
+def by_meta(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Ask the Meta kernel, which misses errors and does not always know the CPU's strides."""
+
+    def to_meta(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+    args, kwargs = pytree.tree_map_only(torch.Tensor, to_meta, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def by_meta_if_large(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """For an op that does much work for each element, on operands of one floating dtype.
+
+    Anything doubtful goes to the CPU kernel, which raises before it starts to work.
+    """
+    tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
+    plain = all(x.dtype == tensors[0].dtype and x.is_floating_point() for x in tensors)
+    if plain and sum(x.numel() for x in tensors) > SMALL:
+        try:
+            return by_meta(op, *args, **kwargs)
+        except (RuntimeError, IndexError, ValueError, AssertionError):
+            pass
+    return op(*args, **kwargs)

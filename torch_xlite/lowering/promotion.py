@@ -1,0 +1,79 @@
+"""PyTorch's rules for the dtype that an op computes in. JAX's own differ, and are never used."""
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from torch_xlite.runtime.dtypes import array_dtype
+
+
+class Promote(enum.Enum):
+    """What is done to a rule's `Array` and `Scalar` arguments. Results are always cast back."""
+
+    NONE = enum.auto()
+    """Nothing. Numbers arrive at full width, as float64, int64, complex128 or bool."""
+    WIDEN = enum.auto()
+    """Half types become float32, and scalars take the dtype of the first array."""
+    EXACT = enum.auto()
+    """All take the operands' common dtype."""
+    COMMON = enum.auto()
+    """All take the common dtype, and then half types become float32."""
+    FLOAT = enum.auto()
+    """As COMMON, with the default dtype in place of an integer or bool."""
+
+
+def is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def opmath(dtype: Any) -> np.dtype:
+    """The dtype in which PyTorch does arithmetic on `dtype`."""
+    dtype = np.dtype(dtype)
+    return np.dtype(np.float32) if is_inexact(dtype) and dtype.itemsize < 4 else dtype
+
+
+def widen(x: Array) -> Array:
+    return convert(x, opmath(x.dtype))
+
+
+def convert(x: Array, dtype: Any) -> Array:
+    """Cast as PyTorch does on x86: integers wrap around where XLA would saturate."""
+    dtype = np.dtype(dtype)
+    if x.dtype == dtype:
+        return x
+    if dtype.kind == "b":
+        return x != 0
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        return convert(lax.real(x), dtype)
+    if is_inexact(x.dtype) and dtype.kind in "iu" and dtype != np.uint64:
+        via: np.dtype = np.dtype(np.int32 if dtype.kind == "i" and dtype.itemsize < 8 else np.int64)
+        lowest, x = np.iinfo(via).min, widen(x)
+        x = jnp.where(x < -float(lowest), lax.convert_element_type(x, via), via.type(lowest))
+    elif is_inexact(dtype) and dtype.itemsize < 4:
+        x = lax.convert_element_type(x, np.float32)  # PyTorch rounds twice too.
+    return lax.convert_element_type(x, dtype)
+
+
+def common_dtype(operands: Sequence[Any], promote: Promote) -> np.dtype | None:
+    """The dtype that the operands, which are tensors and Python numbers, are promoted to."""
+    if promote in (Promote.NONE, Promote.WIDEN):
+        return None
+    numbers = [x for x in operands if not isinstance(x, torch.Tensor)]
+    kinds = [bool, int, float, complex]
+    # A lower rank counts only if it is of a higher kind: numbers, then 0-d tensors, then the rest.
+    result: Any = max(map(type, numbers), key=kinds.index, default=bool)()
+    for rank in (0, 1):
+        dtypes = [x.dtype for x in operands if torch.is_tensor(x) and min(x.ndim, 1) == rank]
+        if dtypes:
+            tensor = torch.empty([0] * rank, dtype=functools.reduce(torch.promote_types, dtypes))
+            result = torch.empty((), dtype=torch.result_type(tensor, result))
+    dtype = torch.result_type(result, result)
+    if promote is Promote.FLOAT and not (dtype.is_floating_point or dtype.is_complex):
+        dtype = torch.get_default_dtype()
+    return array_dtype(dtype)

@@ -1,0 +1,208 @@
+"""Elementwise arithmetic, comparisons and bit operations."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+
+from torch_xlite.lowering.checks import require
+from torch_xlite.lowering.elementwise import binary, scaled, unary
+from torch_xlite.lowering.promotion import Promote, convert, is_inexact, widen
+from torch_xlite.lowering.registry import Raw, Scalar, lowers
+from torch_xlite.runtime.dtypes import Spec
+
+aten = torch.ops.aten
+
+
+@lowers(aten.add.Tensor, aten.add.Scalar, promote=Promote.COMMON)
+def add(x: Array, y: Array, alpha: Scalar = 1) -> Array:
+    return jnp.add(x, scaled(y, alpha))
+
+
+@lowers(aten.sub.Tensor, aten.sub.Scalar, promote=Promote.COMMON)
+def sub(x: Array, y: Array, alpha: Scalar = 1) -> Array:
+    return x - scaled(y, alpha)
+
+
+@lowers(aten.mul.Tensor, aten.mul.Scalar, promote=Promote.COMMON, unrounded=True)
+def mul(x: Array, y: Array) -> Array:
+    return jnp.multiply(x, y)
+
+
+@lowers(aten.div.Tensor, aten.div.Scalar, promote=Promote.FLOAT, unrounded=True)
+def div(x: Array, y: Array) -> Array:
+    return x / y
+
+
+@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, promote=Promote.COMMON, unrounded=True)
+def div_mode(x: Array, y: Array, *, rounding_mode: str | None, out: Spec) -> Array:
+    if rounding_mode == "floor":
+        return floor_divide(x, y)
+    if rounding_mode is None:
+        return x / y if is_inexact(x.dtype) else convert(x, out.dtype) / convert(y, out.dtype)
+    x, y = jnp.broadcast_arrays(x, _divisor(y))
+    return jnp.trunc(convert(x / y, out.dtype)) if is_inexact(x.dtype) else lax.div(x, y)
+
+
+@lowers(aten.floor_divide, aten.floor_divide.Scalar, promote=Promote.COMMON, unrounded=True)
+def floor_divide(x: Array, y: Array) -> Array:
+    if not is_inexact(x.dtype):
+        return jnp.floor_divide(x, _divisor(y))
+    quotient = jnp.floor_divide(x, y)
+    return jnp.where(y == 0, x / y, jnp.where(quotient == 0, jnp.copysign(0, x / y), quotient))
+
+
+def _divisor(y: Array) -> Array:
+    if not is_inexact(y.dtype):
+        require(y != 0, "ZeroDivisionError")
+    return y
+
+
+@lowers(aten.addcmul, promote=Promote.COMMON)
+def addcmul(x: Array, a: Array, b: Array, *, value: Scalar = 1) -> Array:
+    return x + scaled(a, value) * b
+
+
+@lowers(aten.addcdiv, promote=Promote.COMMON)
+def addcdiv(x: Array, a: Array, b: Array, *, value: Scalar = 1) -> Array:
+    return x + scaled(a, value) / b
+
+
+@lowers(aten.lerp.Scalar, aten.lerp.Tensor, promote=Promote.COMMON, unrounded=True)
+def lerp(start: Array, end: Array, weight: Array) -> Array:
+    # Starting from the nearer end makes weights of 0 and 1 exact.
+    near = jnp.abs(weight) < 0.5
+    return jnp.where(near, start, end) + jnp.where(near, weight, weight - 1) * (end - start)
+
+
+_EXPONENTS: dict[float, Callable[[Array], Array]] = {
+    0: jnp.ones_like,
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: jnp.sqrt,
+    -0.5: lambda x: 1 / jnp.sqrt(x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@lowers(aten.pow.Tensor_Scalar, promote=Promote.COMMON, pinned={"y": tuple(_EXPONENTS)})
+@lowers(aten.pow.Tensor_Tensor, aten.pow.Scalar, promote=Promote.COMMON)
+def pow_(x: Array, y: Array) -> Array:
+    if not isinstance(y, Array):
+        return _EXPONENTS[y](x)
+    if is_inexact(x.dtype):
+        return jnp.power(x, y)
+    if x.dtype == bool:
+        return x | ~y
+    # JAX's integer power looks at only six bits of the exponent.
+    result, square = jnp.ones_like(x * y), x
+    for bit in range(8 * y.dtype.itemsize):
+        result = jnp.where((y >> bit) & 1 == 1, result * square, result)
+        square = square * square
+    return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, result)
+
+
+@lowers(aten.fmod.Tensor, aten.fmod.Scalar, promote=Promote.COMMON)
+def fmod(x: Array, y: Array) -> Array:
+    return jnp.fmod(x, _divisor(y))
+
+
+@lowers(
+    aten.remainder.Tensor,
+    aten.remainder.Scalar,
+    aten.remainder.Scalar_Tensor,
+    promote=Promote.COMMON,
+)
+def remainder(x: Array, y: Array) -> Array:
+    return jnp.remainder(x, _divisor(y))
+
+
+@lowers(aten.sign, aten.sgn, promote=Promote.COMMON)
+def sign(x: Array) -> Array:
+    if x.dtype.kind in "bc":
+        return x if x.dtype == bool else jnp.sign(x)
+    return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)  # 0 for NaN and for -0.
+
+
+@lowers(aten.clamp, aten.clamp.Tensor, promote=Promote.EXACT)
+def clamp(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    # Unlike maximum and minimum, these keep the sign of a zero that is within the limits.
+    if low is not None:
+        x = jnp.where((x < low) | (low != low), low, x)
+    if high is not None:
+        x = jnp.where((x > high) | (high != high), high, x)
+    return x
+
+
+@lowers(aten.clamp_min, aten.clamp_min.Tensor, promote=Promote.EXACT)
+def clamp_min(x: Array, low: Array) -> Array:
+    return clamp(x, low, None)
+
+
+@lowers(aten.clamp_max, aten.clamp_max.Tensor, promote=Promote.EXACT)
+def clamp_max(x: Array, high: Array) -> Array:
+    return clamp(x, None, high)
+
+
+@lowers(aten.where.self, promote=Promote.EXACT)
+def where(condition: Raw, x: Array, y: Array) -> Array:
+    return jnp.where(condition, x, y)
+
+
+@lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(x: Array, mask: Raw, value: Raw) -> Array:
+    return jnp.where(mask, convert(value, x.dtype), x)
+
+
+def _rounding(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda x: function(x) if is_inexact(x.dtype) else x
+
+
+unary(
+    Promote.COMMON,
+    abs=jnp.abs,
+    neg=jnp.negative,
+    ceil=_rounding(jnp.ceil),
+    floor=_rounding(jnp.floor),
+    round=_rounding(jnp.round),
+    trunc=_rounding(jnp.trunc),
+    isnan=jnp.isnan,
+    isinf=jnp.isinf,
+    signbit=jnp.signbit,
+    bitwise_not=jnp.invert,
+    logical_not=lambda x: x == 0,
+    _conj_physical=jnp.conj,
+)
+binary(
+    Promote.EXACT,
+    "Tensor Scalar",
+    eq=jnp.equal,
+    ne=jnp.not_equal,
+    lt=jnp.less,
+    le=jnp.less_equal,
+    gt=jnp.greater,
+    ge=jnp.greater_equal,
+    bitwise_and=jnp.bitwise_and,
+    bitwise_or=jnp.bitwise_or,
+    bitwise_xor=jnp.bitwise_xor,
+    __lshift__=jnp.left_shift,
+    __rshift__=jnp.right_shift,
+)
+binary(
+    Promote.EXACT, "Tensor", bitwise_left_shift=jnp.left_shift, bitwise_right_shift=jnp.right_shift
+)
+binary(
+    Promote.EXACT,
+    "default",
+    maximum=jnp.maximum,
+    minimum=jnp.minimum,
+    fmax=jnp.fmax,
+    fmin=jnp.fmin,
+    logical_and=lambda x, y: (x != 0) & (y != 0),
+    logical_or=lambda x, y: (x != 0) | (y != 0),
+    logical_xor=lambda x, y: (x != 0) ^ (y != 0),
+    complex=lambda x, y: lax.complex(*jnp.broadcast_arrays(widen(x), widen(y))),
+)

@@ -1,0 +1,42 @@
+"""Ops that join, pad or reorder elements."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+
+from torch_xlite.lowering.promotion import Promote, convert
+from torch_xlite.lowering.registry import Raw, lowers
+from torch_xlite.lowering.shapes import axes, axis
+from torch_xlite.runtime.dtypes import Spec
+
+aten = torch.ops.aten
+
+
+@lowers(aten.cat, promote=Promote.EXACT)
+def cat(parts: Sequence[Array], dim: int, *, out: Spec) -> Array:
+    # Tensors of shape (0,) may stand among those of any shape.
+    return lax.concatenate([part for part in parts if part.size], axis(dim, out.ndim))
+
+
+@lowers(aten.flip)
+def flip(x: Array, dims: Sequence[int]) -> Array:
+    return lax.rev(x, axes(dims, x.ndim)) if dims else x
+
+
+@lowers(aten.constant_pad_nd)
+def constant_pad(x: Array, pad: Sequence[int], value: Raw) -> Array:
+    last_first = [(low, high, 0) for low, high in zip(pad[::2], pad[1::2])]
+    config = [(0, 0, 0)] * (x.ndim - len(last_first)) + last_first[::-1]
+    return lax.pad(x, convert(value, x.dtype), config)
+
+
+@lowers(aten.tril)
+def tril(x: Array, diagonal: int) -> Array:
+    return jnp.tril(x, diagonal)
+
+
+@lowers(aten.triu)
+def triu(x: Array, diagonal: int) -> Array:
+    return jnp.triu(x, diagonal)

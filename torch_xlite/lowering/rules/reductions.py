@@ -1,0 +1,116 @@
+"""Sums, extremes, norms and moments over any dimensions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from torch_xlite.lowering.promotion import Promote, convert, widen
+from torch_xlite.lowering.registry import lowers
+from torch_xlite.lowering.shapes import axes
+from torch_xlite.runtime.dtypes import Spec
+
+aten = torch.ops.aten
+
+Dims = int | Sequence[int] | None
+
+
+@lowers(aten.sum.default, aten.sum.dim_IntList)
+def sum_(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec) -> Array:
+    x = widen(convert(x, out.dtype))
+    return jnp.sum(x, axes(dim, x.ndim), keepdims=keepdim)
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec) -> Array:
+    return sum_(x, dim, keepdim, out=out) / _count(x, dim)
+
+
+@lowers(aten.prod.default, aten.prod.dim_int)
+def prod(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec) -> Array:
+    x = widen(convert(x, out.dtype))
+    return jnp.prod(x, axes(dim, x.ndim), keepdims=keepdim)
+
+
+@lowers(aten.amax, aten.max.default)
+def amax(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    return jnp.max(x, axes(dim, x.ndim), keepdims=keepdim)
+
+
+@lowers(aten.amin, aten.min.default)
+def amin(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    return jnp.min(x, axes(dim, x.ndim), keepdims=keepdim)
+
+
+@lowers(aten.any.default, aten.any.dim, aten.any.dims)
+def any_(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    return jnp.any(x != 0, () if dim == () else axes(dim, x.ndim), keepdims=keepdim)
+
+
+@lowers(aten.all.default, aten.all.dim, aten.all.dims)
+def all_(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    return ~any_(x == 0, dim, keepdim)
+
+
+@lowers(aten.argmax)
+def argmax(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+    return jnp.argmax(x, dim if x.ndim else None, keepdims=keepdim)
+
+
+@lowers(aten.argmin)
+def argmin(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+    return jnp.argmin(x, dim if x.ndim else None, keepdims=keepdim)
+
+
+@lowers(aten.max.dim)
+def max_dim(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+    return amax(x, dim, keepdim), argmax(x, dim, keepdim)
+
+
+@lowers(aten.min.dim)
+def min_dim(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+    return amin(x, dim, keepdim), argmin(x, dim, keepdim)
+
+
+@lowers(aten.var_mean.correction, promote=Promote.WIDEN)
+def var_mean(
+    x: Array, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Array, Array]:
+    reduced, count = axes(dim, x.ndim), _count(x, dim)
+    average = jnp.sum(x, reduced, keepdims=True) / count
+    squares = jnp.sum(_abs_squared(x - average), reduced, keepdims=keepdim)
+    freedom = max(0, count - (1 if correction is None else correction))
+    return squares / freedom, average.reshape(squares.shape)
+
+
+@lowers(aten.var.correction, promote=Promote.WIDEN)
+def var(x: Array, dim: Dims = None, *, correction: float | None, keepdim: bool) -> Array:
+    return var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
+
+
+@lowers(aten.linalg_vector_norm)
+def vector_norm(x: Array, order: float, dim: Dims, keepdim: bool, *, out: Spec) -> Array:
+    x = widen(convert(x, jnp.promote_types(x.dtype, out.dtype)))
+    over: dict[str, Any] = {"axis": axes(dim, x.ndim), "keepdims": keepdim}
+    if _count(x, dim) == 1 and order != 0:
+        return jnp.abs(x).reshape(out.shape)
+    if order == 2:
+        return jnp.sqrt(_abs_squared(x).sum(**over))
+    if order == math.inf:
+        return jnp.abs(x).max(**over, initial=0)
+    if order == -math.inf:
+        return jnp.abs(x).min(**over, initial=math.inf)
+    if order == 0:
+        return (x != 0).sum(**over)
+    return (jnp.abs(x) ** order).sum(**over) ** (1 / order)
+
+
+def _count(x: Array, dim: Dims) -> int:
+    return math.prod(x.shape[axis] for axis in axes(dim, x.ndim))
+
+
+def _abs_squared(x: Array) -> Array:
+    return x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x

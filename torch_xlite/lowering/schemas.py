@@ -1,0 +1,93 @@
+"""What PyTorch's schemas say of an op, and what they hide."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+OpOverload = torch._ops.OpOverload
+
+# Arguments that these ops write, though their schemas do not say so.
+HIDDEN_WRITES = {
+    "aten::native_batch_norm": ("running_mean", "running_var"),
+    "aten::batch_norm_update_stats": ("running_mean", "running_var"),
+}
+
+# Arguments that only say where and how the result is stored, or that the kernel handles itself.
+PLACEMENT = frozenset(
+    {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
+)
+
+
+def is_written(op: OpOverload, argument: torch.Argument) -> bool:
+    return argument.is_write or argument.name in HIDDEN_WRITES.get(op._schema.name, ())
+
+
+def may_be_on_host(argument: torch.Argument) -> bool:
+    """Whether the argument may hold CPU tensors, as on CUDA: lists of indices, and lengths."""
+    return str(argument.type) == "List[Optional[Tensor]]" or argument.name.endswith("_lengths")
+
+
+def has_kernel(op: OpOverload, key: str) -> bool:
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, key
+    )
+
+
+def split(op: OpOverload, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """One value for each of the schema's arguments, as positional and keyword arguments."""
+    pairs = list(zip(op._schema.arguments, values, strict=True))
+    return (
+        [value for argument, value in pairs if not argument.kwarg_only],
+        {argument.name: value for argument, value in pairs if argument.kwarg_only},
+    )
+
+
+def call(op: OpOverload, values: Sequence[Any], function: Any = None) -> tuple[Any, ...]:
+    """Call the op, or a function in its place, and give one value for each of its returns."""
+    args, kwargs = split(op, values)
+    return as_returns(op, (function or op)(*args, **kwargs))
+
+
+def as_returns(op: OpOverload, result: Any) -> tuple[Any, ...]:
+    count = len(op._schema.returns)
+    return (result,) if count == 1 else tuple(result) if count else ()
+
+
+def variants(op: OpOverload) -> Iterator[OpOverload]:
+    """The in-place and `out=` forms of a functional op."""
+    name = op.overloadpacket.__name__
+    for candidate in (*_overloads(op, name), *_overloads(op, f"{name}_")):
+        if candidate is not op and functional(candidate) is op:
+            yield candidate
+
+
+@functools.lru_cache(maxsize=4096)
+def functional(op: OpOverload) -> OpOverload:
+    """The op of which this is the in-place or `out=` form; otherwise the op itself."""
+    if not op._schema.is_mutable or op.namespace != "aten":
+        return op
+    name = op.overloadpacket.__name__
+    for candidate in _overloads(op, name if name.endswith("__") else name.removesuffix("_")):
+        arguments = candidate._schema.arguments
+        in_place = bool(arguments) and arguments[0].is_write and name.endswith("_")
+        if in_place or any(argument.is_out for argument in arguments):
+            continue
+        if _inputs(candidate) == _inputs(op) and torch._C._dispatch_has_kernel(candidate.name()):
+            return candidate
+    return op
+
+
+def _overloads(op: OpOverload, name: str) -> list[OpOverload]:
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+
+
+def _inputs(op: OpOverload) -> list[tuple[str, bool]]:
+    return [
+        (str(argument.type), argument.kwarg_only)
+        for argument in op._schema.arguments
+        if not argument.is_out and argument.name not in PLACEMENT - {"generator"}
+    ]

@@ -1,0 +1,1 @@
+"""The JAX platform: devices, dtypes, buffers and counts of what ran."""
