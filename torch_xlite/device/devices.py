@@ -20,9 +20,9 @@ def index_of(device: DeviceLike) -> int:
         raise ValueError(f"Expected an xlite device, but got: {device}")
     if device.index is None:
         return current_device()
-    if device.index > 0 and device.index >= device_count():
+    if device.index > 0 and device.index >= (count := device_count()):
         raise RuntimeError(
-            f"xlite: invalid device ordinal {device.index}; there are {device_count()} xlite devices"
+            f"xlite: invalid device ordinal {device.index}; there are {count} xlite devices"
         )
     return device.index
 
