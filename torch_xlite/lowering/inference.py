@@ -1,5 +1,6 @@
 """Values for a rule's `infer` option: ways to find its results' layouts without doing its work."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,3 +35,27 @@ def by_meta_if_large(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         except (RuntimeError, IndexError, ValueError, AssertionError):
             pass
     return op(*args, **kwargs)
+
+
+def by_two_samples(*batched: int) -> Callable[..., Any]:
+    """For an op that does the same to each sample of the arguments at these positions.
+
+    Its first result must be batched too. Two samples get the kernel, and so the memory format,
+    that all would get.
+    """
+
+    def infer(op: OpOverload, *args: Any) -> Any:
+        sizes = {args[i].shape[:1] for i in batched}
+        if len(sizes) > 1 or sizes.pop() <= (2,):
+            return op(*args)
+        try:
+            few = op(*(x[:2] if i in batched else x for i, x in enumerate(args)))
+        except RuntimeError:
+            return op(*args)  # For a message with the true sizes.
+        first, *rest = few if isinstance(few, tuple) else (few,)
+        if first is not None:
+            shape = (len(args[batched[0]]), *first.shape[1:])
+            first = torch.empty_strided(shape, first.stride(), dtype=first.dtype, device="meta")
+        return (first, *rest) if rest else first
+
+    return infer
