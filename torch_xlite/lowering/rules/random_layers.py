@@ -1,0 +1,37 @@
+"""Layers that draw while training. The other dropouts are composites of `bernoulli_`."""
+
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from torch_xlite.lowering import philox
+from torch_xlite.lowering.promotion import Promote, widen
+from torch_xlite.lowering.registry import Raw, Scalar, Stream, lowers
+from torch_xlite.lowering.schemas import OpOverload
+
+aten = torch.ops.aten
+
+
+def _infer_dropout(
+    op: OpOverload, x: torch.Tensor, p: float, train: bool | None, **outs: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """The op takes no generator, so its CPU kernel would move the CPU's."""
+    if train is False or x.numel() == 0:
+        return op(x, p, train, **outs)
+    torch.empty(1).bernoulli_(1 - p, generator=torch.Generator())
+    x.new_empty(0).mul_(1.0)  # Integers cannot be scaled.
+    return op(x, p, False, **outs)
+
+
+@lowers(aten.native_dropout.default, aten.native_dropout.out, infer=_infer_dropout)
+def native_dropout(x: Array, p: Raw, train: bool | None, *, rng: Stream) -> tuple[Array, Array]:
+    if train is False:
+        return x, jnp.ones(x.shape, bool)
+    mask = philox.keep_mask(rng, x.shape, 1 - p)
+    x = widen(x)
+    return masked_scale(x, mask, jnp.where(p == 1, 0, 1 / (1 - p)).astype(x.dtype)), mask
+
+
+@lowers(aten.native_dropout_backward, promote=Promote.FLOAT)
+def masked_scale(x: Array, mask: Array, scale: Scalar) -> Array:
+    return x * mask * scale
