@@ -1,0 +1,47 @@
+"""Layer normalization."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from torch_xlite.lowering.promotion import Promote
+from torch_xlite.lowering.registry import lowers
+
+aten = torch.ops.aten
+
+
+@lowers(aten.native_layer_norm, promote=Promote.WIDEN)
+def layer_norm(
+    x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
+) -> tuple[Array, Array, Array]:
+    mean = _mean(x, shape)
+    centered = x - mean
+    rstd = 1 / jnp.sqrt(_mean(centered * centered, shape) + eps)
+    y = centered * rstd
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias, mean, rstd
+
+
+@lowers(aten.native_layer_norm_backward, promote=Promote.WIDEN)
+def layer_norm_backward(
+    grad: Array,
+    x: Array,
+    shape: Sequence[int],
+    mean: Array,
+    rstd: Array,
+    weight: Array | None,
+    *_: object,
+) -> tuple[Array, Array, Array]:
+    normalized = (x - mean) * rstd
+    scaled = grad if weight is None else grad * weight
+    along = normalized * _mean(scaled * normalized, shape)
+    batch = range(x.ndim - len(shape))
+    grad_x = (scaled - _mean(scaled, shape) - along) * rstd
+    return grad_x, jnp.sum(grad * normalized, tuple(batch)), jnp.sum(grad, tuple(batch))
+
+
+def _mean(x: Array, shape: Sequence[int]) -> Array:
+    return jnp.sum(x, tuple(range(-len(shape), 0)), keepdims=True) / max(math.prod(shape), 1)
