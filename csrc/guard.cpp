@@ -40,6 +40,14 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     }
   }
 
+  c10::DeviceCapability getDeviceCapability(c10::Device) const override {
+    c10::DeviceCapability capability;
+    auto& types = capability.capability_data.supported_scalar_types;
+    types.has_QInt8 = types.has_QUInt8 = types.has_QInt32 = 0;
+    types.has_QUInt4x2 = types.has_QUInt2x4 = 0;
+    return capability;
+  }
+
   c10::Stream getStream(c10::Device device) const override {
     return stream(device, current_streams[resolve(device.index())]);
   }
