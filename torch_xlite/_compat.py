@@ -1,9 +1,11 @@
 """Every private PyTorch or JAX name that differs between versions."""
 
+from types import CodeType
 from typing import Any
 
 import jax
 import numpy as np
+import torch
 from jax._src import xla_bridge
 from jaxlib import xla_client
 
@@ -19,3 +21,10 @@ def put(host: np.ndarray, sharding: jax.sharding.Sharding, device: Any) -> jax.A
     aval = jax.core.ShapedArray(host.shape, host.dtype)
     array: Any = xla_client.batched_device_put(aval, sharding, [host], [device], enable_x64=True)
     return array
+
+
+def hide_from_dynamo(code: CodeType) -> None:
+    """Make Dynamo skip the frames of this code, and those of whatever it calls."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))

@@ -51,11 +51,22 @@ class Store:
         if host.dtype.kind in "iu" and host.itemsize >= 4:
             self.indices[slot] = HostIndices(host, int(host.min()), int(host.max()))
 
-    def download(self, slot: int) -> np.ndarray | None:
-        """The slot's value, which on the CPU is a view of XLA's buffer."""
+    def value(self, slot: int) -> jax.Array | None:
+        """The slot's array, which the next flush may donate. Raises if the value was lost."""
         if slot in self.failures:
             raise self.failures[slot]()
-        return np.asarray(self.arrays[slot], order="C") if slot in self.arrays else None
+        return self.arrays.get(slot)
+
+    def share(self, slot: int) -> jax.Array | None:
+        """The slot's array, which is never donated from now on."""
+        if (array := self.value(slot)) is not None:
+            self.put(slot, array, shared=True)
+        return array
+
+    def download(self, slot: int) -> np.ndarray | None:
+        """The slot's value, which on the CPU is a view of XLA's buffer."""
+        array = self.value(slot)
+        return None if array is None else np.asarray(array, order="C")
 
     def fail(self, slots: Iterable[int], failure: Failure) -> None:
         """Lose the values of these slots. Each raises when it is read, until it is overwritten."""
