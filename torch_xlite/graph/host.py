@@ -5,6 +5,7 @@ Meta kernels miss many of the first and differ in the second. So the first call 
 the CPU kernel once, on placeholder values, and keeps only the layouts. No value comes from there.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -67,11 +68,11 @@ def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
 def probe(call: Call, infer: Callable[..., Any] | None) -> tuple[list[Any], tuple[Any, ...]]:
     """Raise the call's error, or give its arguments as the op leaves them, and its returns."""
 
-    def run(ones: bool) -> tuple[list[Any], tuple[Any, ...]]:
+    def run(fill: Callable[[torch.Tensor], Any] | None) -> tuple[list[Any], tuple[Any, ...]]:
         arguments = stand_ins(call.op, call.arguments)
         for original, tensor in zip(tensors(call.arguments), tensors(arguments)):
-            if ones and tensor is not original:
-                without_repeats(tensor).fill_(1)
+            if fill and tensor is not original:
+                fill(without_repeats(tensor))
         for index, declared in enumerate(call.op._schema.arguments):
             if declared.name == "generator":
                 arguments[index] = torch.Generator()  # The CPU's own must not move.
@@ -79,16 +80,17 @@ def probe(call: Call, infer: Callable[..., Any] | None) -> tuple[list[Any], tupl
         return arguments, schemas.call(call.op, arguments, function)
 
     try:
-        return run(ones=False)
+        return run(None)
     except MemoryError as error:
         raise torch.OutOfMemoryError(f"xlite out of memory in {call.op}: {error}") from None
     except Exception as error:
         if "DefaultCPUAllocator" in str(error):
             raise torch.OutOfMemoryError(f"xlite out of memory in {call.op}: {error}") from None
-        try:
-            return run(ones=True)  # Zeros are no valid divisors, pivots or probabilities.
-        except Exception:
-            raise error from None
+        # Zeros are no valid divisors, pivots or probabilities, and ones are a singular matrix.
+        for fill in (lambda x: x.fill_(1), lambda x: x.ndim > 1 and x.diagonal(0, -2, -1).fill_(1)):
+            with contextlib.suppress(Exception):
+                return run(fill)
+        raise error from None
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
