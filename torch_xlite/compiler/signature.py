@@ -27,6 +27,10 @@ class Operand(NamedTuple):
     def ndim(self) -> int:
         return len(self.layout.shape)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layout.dtype
+
 
 class Unread(NamedTuple):
     """A tensor of which the rule needs only the shape and dtype."""
@@ -41,6 +45,14 @@ class Number(NamedTuple):
     encoding: torch.dtype
     dtype: torch.dtype
     """That of the 0-d CPU tensor which held it; for a Python number, the encoding."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def ndim(self) -> int:
+        return 0
 
 
 @dataclasses.dataclass(eq=False)

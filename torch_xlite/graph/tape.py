@@ -13,7 +13,7 @@ import numpy as np
 
 from torch_xlite import _C
 from torch_xlite.compiler.layout import read_host
-from torch_xlite.compiler.signature import Entry, Signature
+from torch_xlite.compiler.signature import Entry, Number, Signature
 from torch_xlite.graph import modes
 from torch_xlite.graph.executor import Executor, Run
 from torch_xlite.graph.store import Store
@@ -64,6 +64,8 @@ class Tape:
         """Append any op: also one that writes to existing tensors, or that has indices."""
         with self.lock:
             for bounds in signature.bounds:
+                if isinstance(bounds.indices, Number):
+                    continue
                 slot = slots[bounds.indices.position]
                 known = self.store.indices.get(slot)
                 if known is None or slot in self._written:

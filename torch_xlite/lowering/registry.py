@@ -82,7 +82,7 @@ class Rule:
     pinned: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
     """For a parameter, the values that pick another algorithm, and so stay Python numbers."""
     bounds: Callable[..., Iterable[Bounds]] | None = None
-    """Takes the rule's arguments, of which tensors have only `shape` and `ndim`."""
+    """Takes the rule's arguments, of which tensors have only `shape`, `ndim` and `dtype`."""
     infer: Callable[..., Any] | None = None
     """Takes the op and its arguments as CPU tensors, where calling it would cost too much or fail.
     Returns tensors on any device that are laid out as the results, or raises as the op would."""
