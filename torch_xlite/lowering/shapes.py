@@ -19,3 +19,8 @@ def axes(dims: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
 def per_dim(values: Sequence[int], count: int) -> tuple[int, ...]:
     """One value for each of `count` spatial dimensions, where PyTorch lets one stand for all."""
     return tuple(values) * count if len(values) == 1 else tuple(values)
+
+
+def extent(shape: Sequence[int], dim: int) -> int:
+    """The size of a dimension, which is 1 for a 0-d tensor."""
+    return shape[dim] if shape else 1

@@ -1,23 +1,170 @@
-"""Reading and writing at indices that are tensors."""
+"""Reading at indices that are tensors, and both directions of `x[indices]`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import torch
-from jax import Array
+from jax import Array, lax
 
-from torch_xlite.lowering.checks import Bounds
-from torch_xlite.lowering.registry import Raw, lowers
-from torch_xlite.lowering.shapes import axis
+from torch_xlite.lowering.checks import Bounds, require
+from torch_xlite.lowering.promotion import convert, widen
+from torch_xlite.lowering.registry import Raw, decomposes, lowers
+from torch_xlite.lowering.schemas import OpOverload
+from torch_xlite.lowering.shapes import axis, extent
 
 aten = torch.ops.aten
 
-
-def _select_bounds(x: Any, dim: int, index: Any) -> list[Bounds]:
-    size = x.shape[dim] if x.ndim else 1
-    return [Bounds(index, 0, size, "index out of range in self")]
+Indices = Sequence[torch.Tensor | None]
 
 
-@lowers(aten.index_select, bounds=_select_bounds)
+def dim_bounds(
+    x: Any,
+    dim: int,
+    index: Any,
+    error: type[Exception] = IndexError,
+    negative: bool = False,
+    prefix: str = "",
+) -> list[Bounds]:
+    """The bounds of an index along one dimension, which may be allowed to count from the end."""
+    size = extent(x.shape, dim)
+    text = f"index {{}} is out of bounds for dimension {axis(dim, x.ndim)} with size {size}"
+    return [Bounds(index, -size if negative else 0, size, prefix + text, error)]
+
+
+def select_bounds(x: Any, dim: int, index: Any, *_: Any) -> list[Bounds]:
+    return [Bounds(index, 0, extent(x.shape, dim), "index out of range in self")]
+
+
+def gather_bounds(x: Any, dim: int, index: Any, *_: Any) -> list[Bounds]:
+    return dim_bounds(x, dim, index, RuntimeError)
+
+
+def flat_bounds(x: Any, index: Any, *_: Any) -> list[Bounds]:
+    size = int(np.prod(x.shape))
+    text = f"out of range: tried to access index {{}} on a tensor of {size} elements."
+    return [Bounds(index, -size, size, text)]
+
+
+@lowers(aten.index_select, bounds=select_bounds)
 def index_select(x: Array, dim: int, index: Raw) -> Array:
     return jnp.take(x, index.reshape(-1), axis(dim, x.ndim), mode="clip") if x.ndim else x
+
+
+@lowers(aten.gather, bounds=gather_bounds)
+def gather(x: Array, dim: int, index: Raw, *, sparse_grad: bool = False) -> Array:
+    x, picks = jnp.atleast_1d(x, index)
+    dim = axis(dim, x.ndim)
+    # The index may be smaller than x in the other dimensions.
+    x = lax.slice(x, [0] * x.ndim, (*picks.shape[:dim], x.shape[dim], *picks.shape[dim + 1 :]))
+    return jnp.take_along_axis(x, picks, dim, mode="clip").reshape(index.shape)
+
+
+@lowers(aten.take, bounds=flat_bounds)
+def take(x: Array, index: Raw) -> Array:
+    return x.ravel()[index]
+
+
+@lowers(aten.masked_scatter)
+def masked_scatter(x: Array, mask: Raw, source: Array) -> Array:
+    x, mask = jnp.broadcast_arrays(x, mask)
+    taken = jnp.cumsum(mask.ravel(), dtype=np.int64)
+    require(taken[-1] <= source.size, "Number of elements of source < number of ones in mask")
+    return jnp.where(mask, take(source, taken - 1).reshape(x.shape), x) if source.size else x
+
+
+def _is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _has_no_mask(x: torch.Tensor, indices: Indices, *_: Any, **__: Any) -> bool:
+    return not any(map(_is_mask, indices))
+
+
+def _needs_no_count(
+    x: torch.Tensor, indices: Indices, values: torch.Tensor, *_: Any, **__: Any
+) -> bool:
+    """Whether there is no mask, or a lone one that selects places for the same values."""
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) != 1 or not _is_mask(given[0][1]):
+        return _has_no_mask(x, indices)
+    dim, mask = given[0]
+    trailing = x.ndim - dim - mask.ndim
+    return trailing < 0 or values.ndim <= trailing or values.shape[-1 - trailing] == 1
+
+
+def _index_bounds(x: Any, indices: Sequence[Any], *_: Any) -> list[Bounds]:
+    return [
+        bounds
+        for dim, index in enumerate(indices)
+        if index is not None and not _is_mask(index)
+        for bounds in dim_bounds(x, dim, index, negative=True)
+    ]
+
+
+def _subscript(indices: Sequence[Array | None]) -> tuple[Array | slice, ...]:
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+@lowers(aten.index.Tensor, when=_has_no_mask, bounds=_index_bounds)
+def index(x: Array, indices: Sequence[Raw | None]) -> Array:
+    return x[_subscript(indices)]
+
+
+_PUTS = (aten.index_put, aten.index_put_, aten._index_put_impl, aten._index_put_impl_)
+
+
+@lowers(*_PUTS, when=_needs_no_count, bounds=_index_bounds)
+def index_put(
+    x: Array, indices: Sequence[Raw | None], values: Raw, accumulate: bool, unsafe: bool = False
+) -> Array:
+    values = convert(values, x.dtype)
+    for dim, mask in enumerate(indices):
+        if mask is not None and mask.dtype in (bool, np.uint8):
+            trailing = x.ndim - dim - mask.ndim
+            values = lax.broadcast_to_rank(values, dim + 1 + trailing)
+            values = values.reshape(*values.shape[:dim], *[1] * mask.ndim, *values.shape[dim + 1 :])
+            mask = mask.reshape(*mask.shape, *[1] * trailing)
+            return jnp.where(mask, jnp.add(x, values) if accumulate else values, x)
+    if accumulate:
+        return add_at(x, _subscript(indices), values)
+    return x.at[_subscript(indices)].set(values)
+
+
+def add_at(x: Array, places: Any, values: Array) -> Array:
+    """`x[places] += values`, where repeated places all count."""
+    return x.at[places].max(values) if x.dtype == bool else widen(x).at[places].add(widen(values))
+
+
+def _check_masks(op: OpOverload, x: torch.Tensor, indices: Indices, *_: Any, **__: Any) -> Any:
+    """Check each mask alone, since placeholders select nothing and so broadcast with nothing."""
+    dim = 0
+    for mask in indices:
+        if mask is not None and _is_mask(mask):
+            aten.index(x, [*[None] * dim, mask])
+            dim += mask.ndim - 1
+        dim += 1
+    return x
+
+
+def _without_masks(indices: Indices) -> list[torch.Tensor | None]:
+    return [
+        part
+        for index in indices
+        for part in (
+            index.nonzero().unbind(1) if index is not None and _is_mask(index) else [index]
+        )
+    ]
+
+
+@decomposes(aten.index.Tensor, aten.index.Tensor_out, reads_values=True, infer=_check_masks)
+def index_by_masks(x: torch.Tensor, indices: Indices, **_: Any) -> torch.Tensor:
+    return aten.index(x, _without_masks(indices))
+
+
+@decomposes(*_PUTS, reads_values=True, infer=_check_masks)
+def index_put_by_masks(
+    x: torch.Tensor, indices: Indices, values: torch.Tensor, accumulate: bool, unsafe: bool = False
+) -> torch.Tensor:
+    return aten.index_put(x, _without_masks(indices), values, accumulate)
