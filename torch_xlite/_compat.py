@@ -23,6 +23,12 @@ def put(host: np.ndarray, sharding: jax.sharding.Sharding, device: Any) -> jax.A
     return array
 
 
+def fake_kernel_entry(op: Any) -> tuple[dict[Any, Any], Any]:
+    """The table that holds a higher-order op's kernel for fake tensors, and its key there."""
+    shared = torch._higher_order_ops.utils.registered_hop_fake_fns
+    return (shared, op) if op in shared else (op.python_key_table, torch._subclasses.FakeTensorMode)
+
+
 def hide_from_dynamo(code: CodeType) -> None:
     """Make Dynamo skip the frames of this code, and those of whatever it calls."""
     frames = torch._C._dynamo.eval_frame

@@ -13,10 +13,16 @@ from torch_xlite.device.devices import (
 )
 from torch_xlite.device.modes import blocking, strict
 from torch_xlite.device.random import (
+    default_generators,
     get_rng_state,
+    get_rng_state_all,
+    initial_seed,
     manual_seed,
     manual_seed_all,
+    seed,
+    seed_all,
     set_rng_state,
+    set_rng_state_all,
 )
 from torch_xlite.runtime.metrics import Metrics, metrics, reset_metrics
 
@@ -29,18 +35,24 @@ __all__ = [
     "_is_in_bad_fork",
     "blocking",
     "current_device",
+    "default_generators",
     "device",
     "device_count",
     "get_amp_supported_dtype",
     "get_rng_state",
+    "get_rng_state_all",
+    "initial_seed",
     "is_available",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
     "metrics",
     "reset_metrics",
+    "seed",
+    "seed_all",
     "set_device",
     "set_rng_state",
+    "set_rng_state_all",
     "strict",
     "synchronize",
 ]
