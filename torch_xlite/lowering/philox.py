@@ -77,6 +77,15 @@ def normal(words: Words, dtype: Any) -> Array:
     return math.sqrt(2) * lax.erf_inv(signed_unit(words, dtype))
 
 
+def exponential(words: Words, dtype: Any) -> Array:
+    """Exponential with mean 1, and never zero. Small values keep all the bits, as races need."""
+    if dtype == np.float32:
+        fraction = (words[0].astype(np.uint32).astype(dtype) + 0.5) * 2.0**-32
+    else:
+        fraction = unit(words, dtype) + 2.0**-54
+    return -jnp.log1p(-jnp.minimum(fraction, 1 - jnp.finfo(dtype).epsneg))
+
+
 def up_to(words: Words, last: Array) -> Array:
     """Uniform on the uint64 values 0 to `last`: the 128-bit fraction times their count."""
     high, low = last >> 32, (last & LOW) + 1

@@ -86,6 +86,16 @@ def cauchy(x: Spec, median: Raw, sigma: Raw, *, rng: Stream) -> Array:
     return _fill(rng, x, formula)
 
 
+@lowers(aten.exponential_, infer=_on_a_corner)
+def exponential(x: Spec, rate: Raw, *, rng: Stream) -> Array:
+    return _fill(rng, x, lambda words, wide: philox.exponential(words, wide) / convert(rate, wide))
+
+
+@lowers(aten.geometric_, infer=_on_a_corner)
+def geometric(x: Spec, p: Raw, *, rng: Stream) -> Array:
+    return jnp.ceil(exponential(Spec(x.shape, np.dtype(np.float64)), -jnp.log1p(-p), rng=rng))
+
+
 def _integers(rng: Stream, x: Spec, first: Array, last: Array) -> Array:
     """Uniform from `first` to `last`, both included and both int64."""
 

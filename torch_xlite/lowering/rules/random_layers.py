@@ -1,13 +1,17 @@
 """Layers that draw while training. The other dropouts are composites of `bernoulli_`."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import torch
 from jax import Array
 
 from torch_xlite.lowering import philox
 from torch_xlite.lowering.promotion import Promote, widen
-from torch_xlite.lowering.registry import Raw, Scalar, Stream, lowers
+from torch_xlite.lowering.registry import Keyed, Raw, Scalar, Stream, decomposes, lowers
+from torch_xlite.lowering.rules.random import uniform
 from torch_xlite.lowering.schemas import OpOverload
+from torch_xlite.runtime.dtypes import Spec
 
 aten = torch.ops.aten
 
@@ -35,3 +39,25 @@ def native_dropout(x: Array, p: Raw, train: bool | None, *, rng: Stream) -> tupl
 @lowers(aten.native_dropout_backward, promote=Promote.FLOAT)
 def masked_scale(x: Array, mask: Array, scale: Scalar) -> Array:
     return x * mask * scale
+
+
+def _is_training(
+    x: Any, noise: Any, lower: Any, upper: Any, training: bool, *_: Any, **__: Any
+) -> bool:
+    return training
+
+
+@lowers(aten.rrelu_with_noise, when=_is_training)
+def rrelu(
+    x: Array, noise: Spec, lower: Keyed, upper: Keyed, training: bool, *, rng: Stream
+) -> tuple[Array, Array]:
+    slope = jnp.where(x <= 0, uniform(noise, lower.astype(float), upper.astype(float), rng=rng), 1)
+    return widen(x) * widen(slope), slope
+
+
+@decomposes(aten.rrelu_with_noise)
+def rrelu_in_evaluation(
+    x: torch.Tensor, noise: torch.Tensor, lower: float, upper: float, *_: Any, **__: Any
+) -> torch.Tensor:
+    """Apart from the rule, so that it leaves the generator alone."""
+    return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)

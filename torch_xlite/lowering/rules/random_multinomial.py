@@ -1,0 +1,51 @@
+"""Drawing categories by weight."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from torch_xlite.lowering import philox
+from torch_xlite.lowering.checks import require
+from torch_xlite.lowering.promotion import Promote
+from torch_xlite.lowering.registry import Stream, lowers
+
+aten = torch.ops.aten
+
+
+@lowers(aten.multinomial, promote=Promote.WIDEN)
+def multinomial(weights: Array, count: int, replacement: bool, *, rng: Stream) -> Array:
+    invalid = "invalid multinomial distribution"
+    repeats = replacement and count > 1
+    if repeats:
+        require(weights >= 0, f"{invalid} (encountering probability entry < 0)")
+        require(weights < np.inf, f"{invalid} (encountering probability entry = infinity or NaN)")
+    else:
+        require(
+            (weights >= 0) & (weights < np.inf),
+            "probability tensor contains either `inf`, `nan` or element < 0",
+        )
+    require(jnp.any(weights != 0, -1), f"{invalid} (sum of probabilities <= 0)")
+    return (_by_search if repeats else _by_race)(weights, count, rng)
+
+
+def _by_race(weights: Array, count: int, rng: Stream) -> Array:
+    """The first to arrive, where each category waits an exponential time at its weight's rate."""
+
+    def earliness() -> Array:
+        wait = philox.exponential(philox.blocks(rng, weights.shape), weights.dtype)
+        return jnp.log(weights) - jnp.log(wait)
+
+    return lax.top_k(philox.once(rng, earliness), count)[1]
+
+
+def _by_search(weights: Array, count: int, rng: Stream) -> Array:
+    ends = jnp.cumsum(jnp.atleast_2d(weights).astype(np.float64), -1)
+    shape = (len(ends), count)
+    points = philox.once(rng, lambda: philox.unit(philox.blocks(rng, shape), np.float64))
+    search = jax.vmap(functools.partial(jnp.searchsorted, side="right"))
+    chosen = search(ends / ends[:, -1:], points)
+    return chosen.reshape(*weights.shape[:-1], count)
