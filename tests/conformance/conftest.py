@@ -1,0 +1,45 @@
+"""Lets a run be resumed: with `CONFORMANCE_LOG` set, a test that the log names does not run."""
+
+import os
+
+import pytest
+from conformance import log, selection
+
+LOG = os.environ.get("CONFORMANCE_LOG")
+
+
+def pytest_configure(config):
+    selection.keyword = config.option.keyword
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    if LOG:
+        done = log.read(LOG)
+        items[:] = [item for item in items if item.nodeid not in done]
+
+
+def pytest_runtest_setup(item):
+    if LOG:
+        log.append(LOG, item.nodeid, "crashed")  # Stands unless the test ends.
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if LOG and (call.when == "call" or not report.passed):
+        outcome = "gap" if hasattr(report, "wasxfail") else report.outcome
+        log.append(LOG, item.nodeid, outcome, **dict(item.user_properties))
+    return report
+
+
+def pytest_keyboard_interrupt():
+    if LOG:
+        log.forget_unfinished(LOG)
+
+
+@pytest.fixture(autouse=True)
+def _record(request, record_property):
+    """Lets a unittest-style test add to its line of the log."""
+    if request.instance is not None:
+        request.instance.record = record_property

@@ -1,0 +1,191 @@
+"""Runs samples on xlite and on the CPU, and decides whether they agree.
+
+All of a test's samples are recorded before any is read, so that they share one compile.
+"""
+
+import contextlib
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from conformance.samples import moved, tensors_in, widened
+from torch.testing._comparison import default_tolerances
+from torch.testing._internal import common_methods_invocations as database
+from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
+from torch.utils import _pytree as pytree
+
+# How many times further from the double-precision result than the CPU's a result may be.
+FACTOR = 4
+
+
+def _product(left, values, right):
+    return (left[..., : values.shape[-1]] * values.unsqueeze(-2)) @ right[
+        ..., : values.shape[-1], :
+    ]
+
+
+def _selected(sample, values, indices):
+    """Ties may come in any order, so the indices need only point at the same values."""
+    x = sample.input.detach()
+    given = dict(zip(("k", "dim"), sample.args), **sample.kwargs)
+    dim = given.get("dim", -1)
+    indices = indices if indices.ndim == x.ndim else indices.unsqueeze(dim)
+    uses = torch.zeros(x.shape).scatter_add(dim, indices, torch.ones(indices.shape))
+    return values, x.gather(dim, indices), (uses <= 1).all()
+
+
+# Results that PyTorch leaves open in part, and what of them is fixed.
+DETERMINED = {
+    "topk": _selected,
+    "kthvalue": _selected,
+    "svd": lambda _, u, s, v: (s, _product(u, s, v.mH)),
+    "linalg.svd": lambda _, u, s, vh: (s, _product(u, s, vh)),
+    "linalg.eigh": lambda _, w, v: (w, _product(v, w, v.mH)),
+    "linalg.eig": lambda _, w, v: (w, v.abs(), _product(v, w, v.inverse())),
+}
+UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted"}
+UNINITIALIZED |= {"new_empty", "new_empty_strided"}
+
+
+class Outcome(NamedTuple):
+    """What a call gave, or raised."""
+
+    sample: Any
+    results: dict[str, Any] | Exception
+    drew: bool
+    """Whether it took numbers from the CPU's generator."""
+
+
+def run(op, call, sample, device):
+    sample = moved(op, sample, device)
+    torch.default_generator.manual_seed(0)
+    torch.xlite.manual_seed(0)
+    before = torch.get_rng_state()
+    # PyTorch's wrapper restores the generator, which would hide that an op has drawn from it.
+    with mock.patch.object(database, "wrapper_set_seed", lambda f, *a, **k: f(*a, **k)):
+        try:
+            results = {**call(sample), "inputs": tensors_in(sample)}
+        except Exception as error:
+            results = error
+    return Outcome(sample, results, not torch.equal(before, torch.get_rng_state()))
+
+
+def check(op, dtype, numbered, call, device):
+    """`call` takes a sample and gives named results, which must be the same on both devices."""
+    accepted, refused = [], []
+    for number, sample in numbered:
+        expected = run(op, call, sample, "cpu")
+        if isinstance(expected.results, Exception):
+            refused.append((number, sample, expected))
+            continue
+        runs = [run(op, call, sample, device) for _ in range(2 if expected.drew else 1)]
+        accepted.append((number, sample, expected, runs))
+
+    for number, sample, expected, runs in accepted:
+        with _naming(number, sample):
+            if isinstance(runs[0].results, Exception):
+                raise runs[0].results
+            _check_layouts(runs[0], expected, device)
+            if op.name in UNINITIALIZED:
+                continue
+            if expected.drew:
+                first, second = (_on_cpu(each.results) for each in runs)
+                torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
+            else:
+                _check_values(op, dtype, call, sample, runs[0], expected)
+
+    for number, sample, expected in refused:
+        with _naming(number, sample):
+            results = run(op, call, sample, device).results
+            try:
+                _on_cpu(results)
+            except Exception:
+                continue  # An error that depends on data comes with the read.
+            assert isinstance(results, Exception), f"Only the CPU raises {expected.results!r}"
+    return len(accepted)
+
+
+@contextlib.contextmanager
+def _naming(number, sample):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"In sample {number}: {sample.summary()}")
+        raise
+
+
+def _on_cpu(tree):
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), tree)
+
+
+def _check_layouts(actual, expected, device):
+    def describe(tensor, outcome, with_strides):
+        if not isinstance(tensor, torch.Tensor):
+            return type(tensor)
+        strides = [s for s, n in zip(tensor.stride(), tensor.shape) if n > 1 and tensor.numel()]
+        aliases = [torch._C._is_alias_of(tensor, each) for each in tensors_in(outcome.sample)]
+        return tensor.dtype, tensor.shape, *((strides, aliases) if with_strides else ())
+
+    for name in expected.results:
+        ours, theirs = (
+            [describe(x, each, name == "output") for x in pytree.tree_leaves(each.results[name])]
+            for each in (actual, expected)
+        )
+        assert ours == theirs, f"{name}: dtype, shape, strides, aliases {ours} are not {theirs}"
+    outputs = tensors_in(actual.results["output"])
+    assert all(x.device == torch.device(device) for x in outputs), "A result left the device"
+
+
+def _check_values(op, dtype, call, sample, actual, expected):
+    def leaves(outcome):
+        results = _on_cpu(outcome.results)
+        if op.name in DETERMINED:
+            results["output"] = DETERMINED[op.name](sample, *results["output"])
+        return pytree.tree_leaves_with_path(results)
+
+    exact = None
+    for index, ((path, ours), (_, theirs)) in enumerate(zip(leaves(actual), leaves(expected))):
+        try:
+            torch.testing.assert_close(ours, theirs, equal_nan=True)
+        except AssertionError as error:
+            error.add_note(f"At {pytree.keystr(path)}")
+            if not (torch.is_tensor(ours) and (ours.is_floating_point() or ours.is_complex())):
+                raise
+            if exact is None:
+                wide = run(op, call, widened(sample), "cpu")
+                exact = leaves(expected if isinstance(wide.results, Exception) else wide)
+            if not _is_as_accurate(op, dtype, ours, theirs, exact[index][1]):
+                raise
+
+
+def _is_as_accurate(op, dtype, ours, theirs, exact):
+    """Whether each element is within PyTorch's tolerance, or about as exact as the CPU's."""
+    rtol, atol = map(max, default_tolerances(ours.dtype), *_upstream_tolerances(op, dtype))
+    eps = torch.finfo(ours.dtype).eps
+    wide = torch.complex128 if ours.is_complex() else torch.float64
+    rounded = exact.to(ours.dtype).to(wide)
+    ours, theirs, exact = ours.to(wide), theirs.to(wide), exact.to(wide)
+    error = ((theirs - exact).abs() + eps / 2 * exact.abs()).nan_to_num(0, 0, 0)
+    if not isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo):
+        error = error.max()  # Rounding errors move between the elements of such a result.
+    close = torch.isclose(ours, theirs, rtol, atol, equal_nan=True)
+    close |= torch.isclose(ours, rounded, rtol, atol, equal_nan=True)
+    return bool((close | ((ours - exact).abs() <= FACTOR * error)).all())
+
+
+def _upstream_tolerances(op, dtype):
+    """The rtol and atol that the entry grants when PyTorch compares two ways to compute it."""
+    found = [(0, 0)]
+    for info in op.decorators:
+        if getattr(info, "test_name", None) not in (None, *_COMPARISONS):
+            continue
+        for decorator in getattr(info, "decorators", [info]):
+            if isinstance(decorator, toleranceOverride) and dtype in decorator.d:
+                found.append((decorator.d[dtype].rtol, decorator.d[dtype].atol))
+            elif isinstance(decorator, precisionOverride) and dtype in decorator.d:
+                found.append((0, decorator.d[dtype]))
+    return found
+
+
+_COMPARISONS = ("test_compare_cpu", "test_noncontiguous_samples", "test_variant_consistency_eager")

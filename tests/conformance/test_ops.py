@@ -1,0 +1,175 @@
+"""Every entry of PyTorch's op_db against the CPU. selection.py says how to widen the slice."""
+
+import contextlib
+import functools
+
+import pytest
+import support
+import torch
+from conformance import oracle, selection
+from conformance.gaps import find_gap
+from conformance.samples import moved, tensors_in, with_math_bit
+from conformance.selection import entries, name_of, some
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+# The others need a sparse tensor, or CUDA.
+DENSE = [
+    op
+    for op in op_db
+    if op.supported_dtypes("cpu") and not op.name.startswith(("sparse.", "to_sparse"))
+]
+DIFFERENTIABLE = [op for op in DENSE if op.supports_autograd]
+USUAL = (torch.float32, torch.int64, torch.complex64, torch.bool)
+
+
+def forward(op, sample):
+    return {"output": op(sample.input, *sample.args, **sample.kwargs)}
+
+
+def pull_back(outputs, inputs, **options):
+    """The gradients of the inputs, for cotangents that are the same on every device and dtype."""
+    outputs = [x for x in tensors_in(outputs) if x.requires_grad]
+    cotangents = []
+    for seed, x in enumerate(outputs):
+        parts = support.sample(2, *x.shape, seed=seed).bfloat16().float()
+        cotangents.append((torch.complex(*parts) if x.is_complex() else parts[0]).to(x))
+    options |= {"allow_unused": True}
+    return torch.autograd.grad(outputs, inputs, cotangents, **options) if outputs else ()
+
+
+def with_gradients(op, sample, twice=False):
+    results = forward(op, sample)
+    if inputs := [x for x in tensors_in(sample) if x.requires_grad]:
+        outputs = sample.output_process_fn_grad(results["output"])
+        results["gradients"] = pull_back(outputs, inputs, create_graph=twice)
+        if twice:
+            results["second gradients"] = pull_back(results["gradients"], inputs)
+    return results
+
+
+def in_place(op, sample):
+    return {"output": op.inplace_variant(sample.input, *sample.args, **sample.kwargs)}
+
+
+def into_out(op, sample):
+    """Into tensors with gaps between their elements, and into empty ones."""
+
+    def call(make):
+        out = pytree.tree_map_only(torch.Tensor, make, like)
+        op(sample.input, *sample.args, **sample.kwargs, out=out)
+        return out
+
+    like = forward(op, sample)["output"]
+    like = like if isinstance(like, torch.Tensor) else tuple(like)
+    return {
+        "output": call(lambda x: x.new_zeros(*x.shape, 2)[..., 1]),
+        "resized": call(lambda x: x.new_empty(0)),
+    }
+
+
+def samples_of(op, dtype, gradients=True, source=None):
+    gradients = gradients and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    gradients = gradients and (dtype.is_floating_point or dtype.is_complex)
+    return list((source or op.sample_inputs_func)(op, "cpu", dtype, gradients))
+
+
+class TestOps(support.TestCase):
+    def tearDown(self):
+        with contextlib.suppress(Exception):  # What a failed test left must not fail the next.
+            torch.xlite.synchronize()
+        with contextlib.suppress(Exception):
+            torch.xlite.synchronize()
+        super().tearDown()
+
+    def choose(self, op, dtype, samples, count):
+        kind = self._testMethodName.removeprefix("test_").rsplit(f"_{op.formatted_name}_xlite")[0]
+        # A gap need not show in every sample.
+        count = None if find_gap(op.full_name, kind, dtype) else count
+        chosen = some(samples, count, op.full_name, kind, dtype)
+        facts = {"entry": op.full_name, "kind": kind, "dtype": name_of(dtype)}
+        for name, value in {**facts, "samples": len(samples), "chosen": len(chosen)}.items():
+            self.record(name, value)
+        return chosen
+
+    def compare(self, device, dtype, op, call, samples, count):
+        chosen = self.choose(op, dtype, samples, count)
+        if not oracle.check(op, dtype, chosen, functools.partial(call, op), device):
+            self.skipTest("The CPU accepts none of the samples")
+
+    @entries(DENSE, USUAL, other_dtypes=True)
+    def test_values(self, device, dtype, op):
+        """Results with their layouts, gradients, and what becomes of the inputs."""
+        count = None if selection.keyword else 3 if dtype == torch.float32 else 1
+        self.compare(device, dtype, op, with_gradients, samples_of(op, dtype), count)
+
+    @entries(DENSE, USUAL, one_in=8)
+    def test_noncontiguous(self, device, dtype, op):
+        samples = [sample.noncontiguous() for sample in samples_of(op, dtype)]
+        self.compare(device, dtype, op, with_gradients, samples, 1)
+
+    @entries([op for op in DENSE if op.inplace_variant], USUAL, one_in=4)
+    def test_in_place(self, device, dtype, op):
+        self.compare(device, dtype, op, in_place, samples_of(op, dtype, gradients=False), 2)
+
+    @entries([op for op in DENSE if op.supports_out], USUAL, one_in=8)
+    def test_out(self, device, dtype, op):
+        self.compare(device, dtype, op, into_out, samples_of(op, dtype, gradients=False), 1)
+
+    @entries(DENSE, (torch.complex64, torch.float32), one_in=8)
+    def test_math_bits(self, device, dtype, op):
+        """Inputs that are conjugate or negative views."""
+        samples = list(map(with_math_bit, samples_of(op, dtype)))
+        self.compare(device, dtype, op, with_gradients, samples, 1)
+
+    @entries([op for op in DENSE if op.reference_inputs_func], USUAL, one_in=8, other_dtypes=True)
+    def test_reference_inputs(self, device, dtype, op):
+        """NaN, infinities, extreme values, empty tensors and mixed dtypes."""
+        samples = samples_of(op, dtype, gradients=False, source=op.reference_inputs_func)
+        self.compare(device, dtype, op, forward, samples, 3)
+
+    @entries([op for op in DIFFERENTIABLE if op.supports_gradgrad], [torch.float64], one_in=12)
+    def test_double_backward(self, device, dtype, op):
+        call = functools.partial(with_gradients, twice=True)
+        self.compare(device, dtype, op, call, samples_of(op, dtype), 1)
+
+    @entries(DIFFERENTIABLE, [torch.float64], one_in=24)
+    def test_gradcheck(self, device, dtype, op):
+        """Wherever the CPU's gradients agree with its finite differences, ours must with ours."""
+
+        def gradcheck(op, sample):
+            def function(*values):
+                swap = dict(zip(map(id, inputs), values))
+                first, args, kwargs = pytree.tree_map_only(
+                    torch.Tensor, lambda x: swap.get(id(x), x), given
+                )
+                torch.default_generator.manual_seed(0)
+                torch.xlite.manual_seed(0)
+                return tensors_in(sample.output_process_fn_grad(op(first, *args, **kwargs)))
+
+            given = sample.input, sample.args, sample.kwargs
+            inputs = [x for x in tensors_in(sample) if x.requires_grad]
+            options = {"fast_mode": True, "check_undefined_grad": False}
+            return {"output": torch.autograd.gradcheck(function, inputs, **options)}
+
+        chosen = self.choose(op, dtype, samples_of(op, dtype), 1)
+        call = functools.partial(gradcheck, op)
+        passing = [s for _, s in chosen if isinstance(oracle.run(op, call, s, "cpu").results, dict)]
+        if not passing:
+            self.skipTest("The CPU passes with none of the samples")
+        for sample in passing:
+            if isinstance(error := oracle.run(op, call, sample, device).results, Exception):
+                raise error
+
+    @entries([op for op in DENSE if op.error_inputs_func], USUAL)
+    def test_errors(self, device, dtype, op):
+        for number, case in self.choose(op, dtype, list(op.error_inputs_func(op, "cpu")), None):
+            sample = moved(op, case.sample_input, device)
+            with self.assertRaisesRegex(case.error_type, case.error_regex, msg=f"sample {number}"):
+                forward(op, sample)
+                torch.xlite.synchronize()
+
+
+support.instantiate(TestOps, globals())
