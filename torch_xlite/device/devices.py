@@ -1,6 +1,6 @@
-"""Counting, choosing and waiting for devices. Nothing here starts JAX on a machine with no GPU."""
+"""Counting, choosing and waiting for devices. With no GPU, none of these starts JAX."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -67,6 +67,35 @@ class device:
         set_device(self._before)
 
 
+def device_of(tensor: torch.Tensor) -> device:
+    """A context manager within which the tensor's device is current, if that is an xlite one."""
+    return device(tensor.device if tensor.device.type == "xlite" else -1)
+
+
+class DeviceProperties(NamedTuple):
+    name: str
+    """The kind of hardware, as JAX calls it."""
+    platform: str
+    """JAX's platform, such as "cpu" or "gpu"."""
+    total_memory: int
+
+
+def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
+    """What the device runs on. This starts JAX."""
+    found = tapes[index_of(device)].device
+    return DeviceProperties(found.jax.device_kind, found.platform, found.capacity())
+
+
+def get_device_name(device: DeviceLike = None) -> str:
+    """The kind of hardware that the device runs on. This starts JAX."""
+    return get_device_properties(device).name
+
+
+def init() -> None:
+    """Start JAX and the current device now, not at the first allocation."""
+    callbacks.start_device(current_device())
+
+
 def synchronize(device: DeviceLike = None) -> None:
     """Run the device's pending ops, wait for them, and raise any error that they had."""
     callbacks.synchronize(index_of(device))
@@ -74,6 +103,11 @@ def synchronize(device: DeviceLike = None) -> None:
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Always true, since XLA emulates bfloat16 where the hardware lacks it."""
+    return True
 
 
 def _is_in_bad_fork() -> bool:

@@ -1,9 +1,13 @@
 """Ties to other parts of PyTorch and to JAX."""
 
-from torch_xlite.integrations import rng_prims, rnn
+from torch_xlite.integrations import distributed, dlpack, dynamo, rng_prims, rnn, serialization
 
 
 def install() -> None:
     """Register each integration with the library that it serves."""
     rng_prims.install()
     rnn.install()
+    dlpack.install()
+    dynamo.install()
+    distributed.install()
+    serialization.install()

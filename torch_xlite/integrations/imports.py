@@ -1,0 +1,40 @@
+"""Waits for another library to be imported, so that importing ours need not pay for it."""
+
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+
+def after_import(name: str, action: Callable[[], None]) -> None:
+    """Run the action once the module has been imported, which may be now."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, action))
+
+
+class _Watcher:
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self.name, self.action = name, action
+        self.searching = False
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        if name != self.name or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        execute = spec.loader.exec_module
+
+        def execute_then_act(module: ModuleType) -> None:
+            del spec.loader.exec_module
+            execute(module)
+            self.action()
+
+        spec.loader.exec_module = execute_then_act
+        return spec

@@ -1,0 +1,23 @@
+"""The legacy format of torch.save, which pickle uses. Its C++ reaches a storage by address."""
+
+from typing import Any
+
+import torch
+
+_Base: Any = torch._C.StorageBase
+
+
+def install() -> None:
+    storage_class: Any = torch.UntypedStorage
+    storage_class._write_file = _write_file
+    storage_class._set_from_file = _set_from_file
+
+
+def _write_file(storage: torch.UntypedStorage, *arguments: Any) -> None:
+    _Base._write_file(storage.cpu() if storage.device.type == "xlite" else storage, *arguments)
+
+
+def _set_from_file(storage: torch.UntypedStorage, *arguments: Any) -> Any:
+    if storage.device.type != "xlite":
+        return _Base._set_from_file(storage, *arguments)
+    return storage.copy_(_Base._set_from_file(torch.UntypedStorage(storage.nbytes()), *arguments))
