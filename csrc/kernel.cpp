@@ -1,12 +1,12 @@
 #include "kernel.h"
 
-#include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/library.h>
 
 #include "call.h"
+#include "clean_state.h"
 #include "generator.h"
 #include "python.h"
 #include "storage.h"
@@ -42,23 +42,6 @@ struct Cache {
   std::unordered_map<c10::OperatorHandle, std::shared_ptr<Op>> ops;
   std::unordered_map<std::string, std::shared_ptr<Plan>, KeyHash, std::equal_to<>> plans;
 }& cache = *new Cache;
-
-// Hides the caller's autograd, autocast, modes and transforms, which must not shape a plan that
-// every caller shares.
-class CleanState {
-  static constexpr auto kExcluded = c10::default_excluded_set |
-                                    c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                    c10::python_ks;
-  using Functions = at::impl::PythonTorchFunctionTLS;
-
-  c10::impl::ForceDispatchKeyGuard keys_{c10::default_included_set, kExcluded};
-  c10::AutoGradMode grad_{false};
-  at::impl::TorchFunctionDisabledState functions_ = Functions::get_disabled_state();
-
- public:
-  CleanState() { Functions::set_disabled_state(at::impl::ALL_DISABLED); }
-  ~CleanState() { Functions::set_disabled_state(functions_); }
-};
 
 // Unlike PyTorch's conversion, this keeps a wrapped number a tensor, as the CPU kernel needs it.
 py::object to_python(const c10::IValue& value, const c10::TypePtr& declared) {

@@ -1,13 +1,24 @@
 // torch_xlite._C. Loading it registers the allocator, guard, hooks and kernels with PyTorch.
+#include <ATen/ScalarOps.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "allocator.h"
+#include "clean_state.h"
 #include "generator.h"
 #include "guard.h"
 #include "kernel.h"
 
 PYBIND11_MODULE(_C, m) {
   m.attr("MAX_DEVICES") = xlite::kMaxDevices;
+  m.def("call_cleanly", [](const pybind11::function& function) {
+    const xlite::CleanState clean;
+    return function();
+  });
+  m.def("wrap_number", [](pybind11::handle number) {
+    const auto value = torch::jit::toIValue(number, c10::NumberType::get());
+    return at::native::wrapped_scalar_tensor(value.toScalar());
+  });
   m.def("claim", xlite::claim);
   m.def("drain_dead_slots", xlite::drain_dead_slots);
   m.def("default_generator", xlite::default_generator);

@@ -7,9 +7,7 @@ import jax
 import numpy as np
 import torch
 from jax._src import xla_bridge
-from jaxlib import xla_client
-
-Executable = xla_client.LoadedExecutable
+from jaxlib import lapack, xla_client
 
 
 def jax_has_started() -> bool:
@@ -34,3 +32,16 @@ def hide_from_dynamo(code: CodeType) -> None:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def hardware_fingerprint(device: Any) -> str:
+    """A text that differs between devices which cannot run each other's programs."""
+    topology = xla_client.get_topology_for_devices([device]).fingerprint()
+    return f"{device.id} {device.device_kind} {device.client.platform_version} {topology}"
+
+
+def deserialize(code: bytes, device: Any) -> Any:
+    """The executable that `serialize` gave these bytes for."""
+    if b"lapack_" in code:
+        lapack._lapack.initialize()  # JAX does this as it lowers, which a loaded program skips.
+    return device.client.deserialize_executable(code, [device])

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch_xlite.compiler.layout import stored_spec
 from torch_xlite.compiler.signature import Signature
 from torch_xlite.runtime.dtypes import Spec
+
+T = TypeVar("T")
 
 
 class Stored(NamedTuple):
@@ -34,6 +36,19 @@ class Graph(NamedTuple):
         for signature in self.signatures:
             yield signature, tuple(itertools.islice(slots, signature.slots)), word
             word += signature.words
+
+    def spread(self, failed_slots: dict[int, T], failed_entries: dict[int, T]) -> dict[int, T]:
+        """The slots that end up depending on a failure, given those of inputs and of entries."""
+        failed = dict(failed_slots)
+        for index, (signature, slots, _) in enumerate(self.entries()):
+            read = (failed.get(slots[operand.position]) for operand in signature.read)
+            failure = next(filter(None, read), failed_entries.get(index))
+            for operand in signature.written:
+                if failure is not None:
+                    failed[slots[operand.position]] = failure
+                elif operand.layout.whole:
+                    failed.pop(slots[operand.position], None)
+        return failed
 
     def results(self) -> dict[int, Spec]:
         """The slots that are written and stay alive, and how each is stored afterwards."""

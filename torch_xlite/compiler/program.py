@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_xlite._compat import Executable
 from torch_xlite.compiler.bits import fit, reinterpret
 from torch_xlite.compiler.graph import Graph
 from torch_xlite.compiler.trace import Frame
 from torch_xlite.lowering import checks
+from torch_xlite.lowering.checks import Check
 from torch_xlite.runtime.dtypes import Spec
 from torch_xlite.runtime.metrics import counts
 from torch_xlite.runtime.platform import Device
@@ -39,15 +39,14 @@ class Program:
     for each check if there are any.
     """
 
-    executable: Executable | None
-    """None if the graph has no effect."""
+    executable: Any
+    """Has `execute`, from a list of arrays to a list of arrays. None if the graph has no effect."""
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     specs: tuple[Spec, ...]
     """How each output is stored."""
-    checks: tuple[checks.Check, ...]
-    causes: tuple[int, ...]
-    """For each output, a bit for each input and then for each check that it depends on."""
+    interpreted: bool = False
+    checks: list[Check] = dataclasses.field(default_factory=list)
 
 
 def compile_graph(graph: Graph, device: Device) -> Program:
@@ -68,7 +67,7 @@ def lower(graph: Graph, device: Device) -> tuple[Program, jax.stages.Lowered]:
     donors = _donors(graph, results)
     inputs = tuple(dict.fromkeys([*donors.values(), *stored]))
     outputs = tuple(dict.fromkeys([*donors, *results]))
-    program = Program(None, inputs, outputs, tuple(results[slot] for slot in outputs), (), ())
+    program = Program(None, inputs, outputs, tuple(results[slot] for slot in outputs))
 
     specs = [stored[slot] for slot in inputs]
     if words := sum(signature.words for signature in graph.signatures):
@@ -101,29 +100,21 @@ def _donors(graph: Graph, results: dict[int, Spec]) -> dict[int, int]:
 
 
 def _trace(graph: Graph, program: Program, *arguments: Array) -> list[Array]:
-    """The function that XLA compiles. Tracing it also fills in the program's checks and causes."""
+    """The function that XLA compiles. Tracing it also fills in the program's checks."""
     frame = Frame(dict(zip(program.inputs, arguments)))
-    causes = defaultdict(int, {slot: 1 << bit for bit, slot in enumerate(program.inputs)})
 
     def word(first: int, index: int) -> Any:
         return lax.index_in_dim(arguments[-1], first + index, keepdims=False)
 
     with checks.collecting() as found:
-        for signature, slots, first_word in graph.entries():
-            before = len(found)
+        for entry, (signature, slots, first_word) in enumerate(graph.entries()):
             try:
                 frame.apply(signature, slots, functools.partial(word, first_word))
             except Exception as error:  # Only what depends on this op is lost.
                 checks.fail(signature.op, error)
-            cause = (1 << len(found)) - (1 << before) << len(program.inputs)
-            for operand in signature.read:
-                cause |= causes[slots[operand.position]]
-            for operand in signature.written:
-                slot = slots[operand.position]
-                causes[slot] = cause if operand.layout.whole else cause | causes[slot]
+            made = found[len(program.checks) :]
+            program.checks += [check._replace(entry=entry) for check, _ in made]
 
-    program.checks = tuple(check for check, _ in found)
-    program.causes = tuple(causes[slot] for slot in program.outputs)
     results = [
         fit(reinterpret(frame.values[slot], spec.dtype), spec.shape)
         if slot in frame.values

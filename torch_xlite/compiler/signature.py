@@ -1,6 +1,8 @@
 """What the tape is made of: signatures, and entries that apply them to slots."""
 
 import dataclasses
+import functools
+import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -45,6 +47,8 @@ class Number(NamedTuple):
     encoding: torch.dtype
     dtype: torch.dtype
     """That of the 0-d CPU tensor which held it; for a Python number, the encoding."""
+    tensor: bool = False
+    """Whether a 0-d CPU tensor held it."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -74,10 +78,37 @@ class Signature:
     bounds: tuple[Bounds, ...] = ()
     random: bool = False
     """Whether the last two words are a seed and an offset."""
+    call: tuple[Any, ...] = ()
+    """As `arguments`, but with those that the rule does not take."""
+    host: Callable[..., Any] | None = None
+    """Computes the op from CPU tensors, if anything does."""
 
     def __post_init__(self) -> None:
         self.read = tuple(operands(self.arguments))
         self.written = tuple(o for o in operands(self.destinations) if not o.layout.empty)
+
+    @functools.cached_property
+    def mutated(self) -> tuple[Operand, ...]:
+        """The arguments that the op writes."""
+        return tuple(operand for operand in operands(self.call) if operand in self.written)
+
+    @functools.cached_property
+    def wrapped(self) -> tuple[int, ...]:
+        """The arguments that PyTorch passes as tensors though they may be numbers."""
+        return tuple(
+            index
+            for index, (declared, value) in enumerate(zip(self.op._schema.arguments, self.call))
+            if "Tensor" in str(declared.type) and isinstance(value, Number | int | float | complex)
+        )
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.description.encode()).digest()
+
+    @functools.cached_property
+    def portable(self) -> bool:
+        """Whether the description fixes the rule in every process, as it cannot a user's code."""
+        return self.op.namespace in ("aten", "xlite") and not self.description.startswith("local:")
 
     @property
     def copies_storage(self) -> bool:

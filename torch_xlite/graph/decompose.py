@@ -58,12 +58,12 @@ def plan_decomposition(
     if draft.has_numbers:
         return each_time  # They are not in the key, so they cannot become constants.
 
-    description = draft.description()
+    description, host = draft.description(), schemas.cpu_kernel(call.op)
     if description in _in_progress.get():
         return plan_fallback(call, "its decomposition needs the op itself", lasting=False)
     token = _in_progress.set((*_in_progress.get(), description))
     try:
-        return draft.plan(description, functools.partial(_expand, draft, run))
+        return draft.plan(description, functools.partial(_expand, draft, run), host=host)
     except NeedsValues:
         return each_time
     except Exception as error:  # The CPU kernel has accepted the call.

@@ -92,11 +92,13 @@ class Op:
             if parameter.name
         ]
         bounds = tuple(rule.bounds(*given)) if rule.bounds else ()
+        random, host = rule.asks_for("rng"), rule.host if self.op in registry.rules else None
         return draft.plan(
             draft.description(common),
             lambda: functools.partial(rule.apply, self.taken, common, draft.outs),
             bounds,
-            random=rule.asks_for("rng"),
+            random,
+            host if host or random else schemas.cpu_kernel(self.op),
         )
 
     def _strangers(self, call: Call) -> list[int]:

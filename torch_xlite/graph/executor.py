@@ -8,11 +8,12 @@ import jax
 import numpy as np
 import torch
 
-from torch_xlite.compiler.cache import programs
+from torch_xlite.compiler import tiers
 from torch_xlite.compiler.graph import Graph
 from torch_xlite.compiler.layout import stored_spec
-from torch_xlite.compiler.program import Program, compile_graph
+from torch_xlite.compiler.program import Program
 from torch_xlite.compiler.signature import Entry
+from torch_xlite.graph import modes
 from torch_xlite.graph.store import Failure, Store, stored_as
 from torch_xlite.lowering.checks import PASSED
 from torch_xlite.runtime.metrics import counts
@@ -23,10 +24,12 @@ class Run:
     """One execution of a program."""
 
     program: Program
+    graph: Graph
     slots: list[int]
     """The slot that each of the graph's numbers stands for."""
     results: list[list[jax.Array]] = dataclasses.field(default_factory=list)
     """Empty until the program is dispatched, and then its arrays."""
+    failed_inputs: dict[int, Failure] | None = None
 
     @property
     def outputs(self) -> list[int]:
@@ -44,13 +47,12 @@ class Executor:
         """Find or compile the program. This changes no value, so it can be interrupted."""
         graph, slots = self.graph_of(entries, dead)
         device = self.store.device
-        program = programs.get(device.index, graph)
+        program = tiers.loaded(graph, device)
         if program is None:
             if self._restore_dtypes(graph, slots):
                 return self.prepare(entries, dead)
-            program = compile_graph(graph, device)
-            programs.add(device.index, graph, program)
-        return Run(program, slots)
+            program = tiers.obtain(graph, device, must_compile=bool(modes.strict))
+        return Run(program, graph, slots)
 
     def graph_of(self, entries: Sequence[Entry], dead: Collection[int]) -> tuple[Graph, list[int]]:
         # This runs at every flush, so every loop in it is one of Python's built-in ones.
@@ -76,7 +78,7 @@ class Executor:
             arguments.append(store.device.put(np.frombuffer(words, np.int64)))
         # No bytecode runs between the call and the keeping of its results, so no Ctrl-C can.
         run.results.extend(map(program.executable.execute, [arguments]))
-        counts.executions += 1
+        counts.executions += not program.interpreted
 
     def commit(self, run: Run) -> None:
         """Put the results in their slots. Doing so twice is harmless."""
@@ -84,9 +86,7 @@ class Executor:
         store.arrays.update(zip(outputs, run.results[0]))
         store.stored.update(zip(outputs, map(stored_as, run.program.specs)))
         if store.failures:
-            inputs = (store.failures.get(run.slots[number]) for number in run.program.inputs)
-            failures = {bit: failure for bit, failure in enumerate(inputs) if failure}
-            self._spread(run, failures, clear=True)
+            self._spread(run, {})
         self.in_flight = run if run.results[0] else None
 
     def settle(self) -> None:
@@ -100,13 +100,14 @@ class Executor:
         except jax.errors.JaxRuntimeError as error:
             self.in_flight = None
             raise self.fail(run.outputs, error) from error
-        failures = {}
+        failures: dict[int, Failure] = {}
         if run.program.checks:
             verdicts = zip(run.program.checks, np.asarray(last).tolist())
-            for bit, (check, verdict) in enumerate(verdicts, start=len(run.program.inputs)):
+            for check, verdict in verdicts:
                 if verdict != PASSED:
-                    failures[bit] = check.failure(verdict)
-            self._spread(run, failures)
+                    failures.setdefault(check.entry, check.failure(verdict))
+            if failures:
+                self._spread(run, failures)
         self.in_flight = None
         for failure in failures.values():
             raise failure()
@@ -119,14 +120,17 @@ class Executor:
         self.store.fail(slots, lambda: error(text))
         return error(text)
 
-    def _spread(self, run: Run, failures: dict[int, Failure], clear: bool = False) -> None:
-        """Mark each output that depends on a failed input or check."""
-        for slot, causes in zip(run.outputs, run.program.causes) if failures or clear else ():
-            failure = next((f for bit, f in failures.items() if causes >> bit & 1), None)
-            if failure is not None:
-                self.store.failures[slot] = failure
-            elif clear:
-                self.store.failures.pop(slot, None)
+    def _spread(self, run: Run, failed_entries: dict[int, Failure]) -> None:
+        """Mark each output that depends on a failed input or entry, and only those."""
+        failures = self.store.failures
+        if run.failed_inputs is None:
+            run.failed_inputs = {n: failures[s] for n, s in enumerate(run.slots) if s in failures}
+        failed = run.graph.spread(run.failed_inputs, failed_entries)
+        for number in run.program.outputs:
+            if number in failed:
+                failures[run.slots[number]] = failed[number]
+            else:
+                failures.pop(run.slots[number], None)
 
     def _restore_dtypes(self, graph: Graph, slots: list[int]) -> bool:
         """Give slots that hold raw bytes, as loaded ones do, the dtype that the graph reads.

@@ -17,8 +17,7 @@ from torch_xlite import _C
 from torch_xlite.graph.call import Call, map_tensors, on_device, targets, tensors
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.schemas import OpOverload
-
-CPU = torch.device("cpu")
+from torch_xlite.runtime.host import CPU, strided
 
 
 def stand_ins(op: OpOverload, arguments: tuple[Any, ...]) -> list[Any]:
@@ -50,11 +49,9 @@ def stand_ins(op: OpOverload, arguments: tuple[Any, ...]) -> list[Any]:
 
 def view_like(tensor: torch.Tensor, storage: Any, start: int = 0) -> torch.Tensor:
     """The tensor's layout over a CPU storage that holds its storage from byte `start` on."""
-    offset = tensor.storage_offset() - start // tensor.itemsize
-    view = torch.empty(0, dtype=tensor.dtype).set_(storage, offset, tensor.shape, tensor.stride())
-    torch._C._set_conj(view, tensor.is_conj())
-    torch._C._set_neg(view, tensor.is_neg())
-    return view
+    offset = int(tensor.storage_offset()) - start // tensor.itemsize
+    bits = tensor.is_conj(), tensor.is_neg()
+    return strided(storage, tensor.dtype, offset, tensor.shape, tensor.stride(), *bits)
 
 
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:

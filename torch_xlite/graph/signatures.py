@@ -13,6 +13,7 @@ from torch_xlite.compiler.signature import Number, Operand, Signature, Unread
 from torch_xlite.graph.call import Call, Plan, leaves, map_tensors, on_device, targets, tensors
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.registry import Parameter, Role
+from torch_xlite.runtime.host import CPU
 
 _ENCODINGS = {bool: torch.int64, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
@@ -32,6 +33,14 @@ class Draft:
             for index, target in enumerate(targets(call.op))
         )
         self.arguments = tuple(map(_as_taken, parameters, arguments))
+        self.on_host = tuple(
+            CPU
+            if isinstance(value, torch.device)
+            else None
+            if declared.name == "generator"
+            else value
+            for declared, value in zip(call.op._schema.arguments, arguments)
+        )
         self.slots = next(self._slots)
         numbers = [n for n in _nodes(arguments) if isinstance(n, Number)]
         self.has_numbers = bool(numbers)
@@ -52,6 +61,7 @@ class Draft:
         make_rule: Callable[[], Callable[..., tuple[Any, ...]]],
         bounds: tuple[Bounds, ...] = (),
         random: bool = False,
+        host: Callable[..., Any] | None = None,
     ) -> Plan:
         """The plan that records this call, with the signature that an equal call already has."""
         call = self.call
@@ -59,7 +69,7 @@ class Draft:
         if signature is None:
             counts = self.slots, self.words + 2 * random
             parts = call.op, self.arguments, self.destinations, make_rule()
-            signature = Signature(description, *parts, *counts, bounds, random)
+            signature = Signature(description, *parts, *counts, bounds, random, self.on_host, host)
             signature = _signatures.setdefault(description, signature)
 
         if not signature.written and any(isinstance(o, Operand) for o in _nodes(self.destinations)):
@@ -83,7 +93,7 @@ class Draft:
         encoding = torch.uint64 if type(number) is int and number >> 63 > 0 else None
         encoding = encoding or _ENCODINGS[type(number)]
         if isinstance(value, torch.Tensor) and not _C.is_wrapped_number(value):
-            return Number(word, encoding, value.dtype)
+            return Number(word, encoding, value.dtype, tensor=True)
         return Number(word, encoding, torch.bool if type(number) is bool else encoding)
 
     def _fresh(self, result: Any) -> Any:

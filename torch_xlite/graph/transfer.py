@@ -8,8 +8,9 @@ import torch
 from torch_xlite import _C
 from torch_xlite.compiler.layout import Layout, read_host, stored_spec
 from torch_xlite.graph.call import Call, Plan, on_device
-from torch_xlite.graph.host import CPU, view_like
+from torch_xlite.graph.host import view_like
 from torch_xlite.graph.tape import tapes
+from torch_xlite.runtime.host import CPU, storage_over
 
 
 def copy(arguments: tuple[Any, ...]) -> tuple[torch.Tensor]:
@@ -42,9 +43,7 @@ def _download(target: torch.Tensor, source: torch.Tensor) -> None:
     if value is None:
         target.copy_(torch.zeros((), dtype=source.dtype).expand(source.shape))
     else:
-        address = value.__array_interface__["data"][0]
-        storage = torch._C._construct_storage_from_data_pointer(address, CPU, value.nbytes)
-        target.copy_(view_like(source, storage))
+        target.copy_(view_like(source, storage_over(value)))
 
 
 def _upload(target: torch.Tensor, source: torch.Tensor) -> None:

@@ -18,6 +18,10 @@ class Check(NamedTuple):
     error: type[Exception]
     message: str
     """May name the value at fault as `{}`."""
+    entry: int = 0
+    """Which of the tape's entries made it."""
+    transient: bool = False
+    """Whether it stands for a rule that raised, which might not happen again."""
 
     def failure(self, value: int) -> Callable[[], Exception]:
         return lambda: self.error(
@@ -72,8 +76,8 @@ class Bounds(NamedTuple):
 
 def fail(op: Any, cause: Exception) -> None:
     """Make the op's results raise when they are read, because its rule did."""
-    with blaming(op):
-        require(jnp.asarray(False), f"xlite could not lower {op}: {cause!r}")
+    check = Check(str(op), RuntimeError, f"xlite could not lower {op}: {cause!r}", transient=True)
+    _found.get().append((check, jnp.zeros((), np.int64)))
 
 
 @contextlib.contextmanager

@@ -86,6 +86,9 @@ class Rule:
     infer: Callable[..., Any] | None = None
     """Takes the op and its arguments as CPU tensors, where calling it would cost too much or fail.
     Returns tensors on any device that are laid out as the results, or raises as the op would."""
+    host: Callable[..., Any] | None = None
+    """Takes the op's arguments as CPU tensors, and a random op's `rng` too. For
+    tapes that run op by op, where the op has no CPU kernel that gives the rule's answer."""
     when: Callable[..., bool] | None = None
     """Takes the op's arguments as torch tensors. If false, the op is treated as having no rule."""
 

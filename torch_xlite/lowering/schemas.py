@@ -36,6 +36,12 @@ def has_kernel(op: OpOverload, key: str) -> bool:
     )
 
 
+def cpu_kernel(op: OpOverload) -> OpOverload | None:
+    """The op, if CPU tensors can call it."""
+    keys = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return op if any(has_kernel(op, key) for key in keys) else None
+
+
 def split(op: OpOverload, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     """One value for each of the schema's arguments, as positional and keyword arguments."""
     pairs = list(zip(op._schema.arguments, values, strict=True))

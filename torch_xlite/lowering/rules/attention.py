@@ -57,7 +57,31 @@ def _infer_backward(op: Any, grad: Any, *tensors: Any, **_: Any) -> tuple[Any, .
     return *(torch.empty_like(x, device="meta") for x in tensors[:3]), None
 
 
-@lowers(aten._scaled_dot_product_fused_attention_overrideable, promote=Promote.WIDEN, infer=_infer)
+def _on_host(
+    q: Any, k: Any, v: Any, bias: Any, dropout: float, causal: bool, _: bool, scale: Any
+) -> Any:
+    flash = aten._scaled_dot_product_flash_attention_for_cpu
+    return *flash(*_rows(q, k, v), dropout, causal, attn_mask=bias, scale=scale), *[None] * 7
+
+
+def _backward_on_host(*args: Any, scale: float | None) -> tuple[Any, ...]:
+    grad, q, k, v, bias, _, output, log_total, *_, dropout, causal, _, _ = args
+    flash = aten._scaled_dot_product_flash_attention_for_cpu_backward
+    tensors = *_rows(grad, q, k, v, output), log_total
+    return *flash(*tensors, dropout, causal, attn_mask=bias, scale=scale), None
+
+
+def _rows(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    """The CPU's kernel takes for granted that each row is contiguous."""
+    return [x if x.stride(-1) == 1 else x.contiguous() for x in tensors]
+
+
+@lowers(
+    aten._scaled_dot_product_fused_attention_overrideable,
+    promote=Promote.WIDEN,
+    infer=_infer,
+    host=_on_host,
+)
 def attention(
     q: Array,
     k: Array,
@@ -88,6 +112,7 @@ def attention(
     aten._scaled_dot_product_fused_attention_overrideable_backward,
     promote=Promote.WIDEN,
     infer=_infer_backward,
+    host=_backward_on_host,
 )
 def attention_backward(
     grad: Array,

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+namespace xlite {
+
+// Hides the caller's autograd, autocast, modes and transforms, which must not shape a plan that
+// every caller shares.
+class CleanState {
+  static constexpr auto kExcluded = c10::default_excluded_set |
+                                    c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                    c10::python_ks;
+  using Functions = at::impl::PythonTorchFunctionTLS;
+
+  c10::impl::ForceDispatchKeyGuard keys_{c10::default_included_set, kExcluded};
+  c10::AutoGradMode grad_{false};
+  at::impl::TorchFunctionDisabledState functions_ = Functions::get_disabled_state();
+
+ public:
+  CleanState() { Functions::set_disabled_state(at::impl::ALL_DISABLED); }
+  ~CleanState() { Functions::set_disabled_state(functions_); }
+};
+
+}  // namespace xlite

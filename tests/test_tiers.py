@@ -1,0 +1,113 @@
+"""Shapes that never settle run op by op, and give what a compiled program gives."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from support import TestCase, filled, instantiate, sample
+from torch import nn
+
+from torch_xlite.compiler import tiers
+
+
+class TestTiers(TestCase):
+    strict = False  # strict() turns this tier off.
+
+    def setUp(self):
+        super().setUp()
+        tiers.forget()
+
+    def tearDown(self):
+        self.assertEqual(torch.xlite.metrics().fallbacks, {})
+        super().tearDown()
+
+    def test_a_growing_sequence_stops_compiling(self, device):
+        def run(cache, step):
+            totals = []
+            for _ in range(20):
+                cache = torch.cat([cache, step])
+                cache[1:, 0] *= 0.5
+                totals.append(cache.softmax(0)[-1].sum().item())
+            return cache, totals
+
+        self.assertMatchesCpu(run, device, sample(3, 4), sample(1, 4, seed=1))
+        metrics = torch.xlite.metrics()
+        self.assertEqual((metrics.compiles, metrics.interpreted), (3, 17))
+
+    def test_strict_compiles_every_shape(self, device):
+        with torch.xlite.strict():
+            for size in range(2, 8):
+                self.assertEqual(torch.ones(size, device=device).sum().item(), size)
+        self.assertEqual(torch.xlite.metrics().interpreted, 0)
+
+    def test_a_shape_that_recurs_is_compiled(self, device):
+        for size in [2, 3, 4] + [5] * (tiers.RECURRENCES + 10):
+            self.assertEqual(torch.ones(size, device=device).sum().item(), size)
+        metrics = torch.xlite.metrics()
+        self.assertEqual((metrics.compiles, metrics.interpreted), (4, tiers.RECURRENCES))
+
+    def test_shapes_that_are_each_used_long_enough_are_all_compiled(self, device):
+        for size in range(2, 9):
+            for _ in range(tiers.COMPILE_COST + 1):
+                self.assertEqual(torch.ones(size, device=device).sum().item(), size)
+        self.assertEqual(torch.xlite.metrics().interpreted, 0)
+
+    def test_training_on_changing_lengths(self, device):
+        layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+        model = filled(nn.Sequential(nn.Embedding(11, 8), layer, nn.Linear(8, 11)))
+
+        def run(tokens):
+            net = copy.deepcopy(model).to(tokens.device)
+            optimizer, losses = torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9), []
+            for length in range(3, 10):
+                optimizer.zero_grad()
+                logits = net(tokens[:, :length])
+                loss = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1 : length + 1].flatten())
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.detach())
+            return losses, list(net.parameters())
+
+        self.assertMatchesCpu(run, device, torch.arange(24).view(2, 12) % 11)
+        self.assertEqual(torch.xlite.metrics().interpreted, 4)
+
+    def test_draws_do_not_depend_on_the_tier(self, device):
+        def draws():
+            torch.manual_seed(7)
+            for size in (2, 3, 4, 5, 140_000):
+                x = torch.ones(size, 2, device=device).t()
+                yield (F.dropout(x, 0.3) + torch.randint(9, (size,), device=device)).cpu()
+
+        mixed = list(draws())
+        self.assertEqual(torch.xlite.metrics().interpreted, 2)
+        with torch.xlite.strict():
+            self.assertEqual(mixed, list(draws()), rtol=0, atol=0)
+
+    def test_a_failed_op_loses_only_what_depends_on_it(self, device):
+        for size in range(3, 9):
+            table = torch.arange(float(size)).to(device)
+            picked = (
+                table.index_select(0, torch.tensor([1], device=device) + 2 * (size - 7) ** 3) + 1
+            )
+            table.mul_(2)
+            if size == 7:
+                self.assertEqual(picked.tolist(), [2])
+            elif size == 8:
+                self.assertEqual(picked.tolist(), [4])
+            else:
+                for _ in range(2):
+                    self.assertRaisesRegex(IndexError, "index out of range", picked.tolist)
+            self.assertEqual(table.cpu(), 2 * torch.arange(float(size)))
+        self.assertGreater(torch.xlite.metrics().interpreted, 0)
+
+    def test_the_callers_modes_do_not_reach_the_kernels(self, device):
+        for size in range(2, 8):
+            x = sample(size, size)
+            with torch.autocast("cpu"), torch.device(device):
+                product = x.to(device) @ x.to(device)
+                torch.xlite.synchronize()
+            self.assertEqual(product.cpu(), x @ x)
+        self.assertEqual(torch.xlite.metrics().interpreted, 3)
+
+
+instantiate(TestTiers, globals())
