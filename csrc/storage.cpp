@@ -33,6 +33,15 @@ at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
                   checked_device(device, pin_memory).index());
 }
 
+// Forward-mode differentiation makes these. A slot that was never written holds zeros.
+at::Tensor zero_tensor(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
+                       std::optional<at::Layout> layout, std::optional<at::Device> device,
+                       std::optional<bool> pin_memory) {
+  auto zeros = empty(sizes, dtype, layout, device, pin_memory, std::nullopt);
+  zeros._set_zero(true);
+  return zeros;
+}
+
 at::Tensor bytes_of(const c10::Storage& storage, size_t count) {
   auto bytes = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), kKeys,
                                                         caffe2::TypeMeta::Make<uint8_t>());
@@ -99,6 +108,7 @@ void record_stream(at::Tensor&, at::Stream) {}
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty.memory_format", TORCH_FN(empty));
   m.impl("empty_strided", TORCH_FN(empty_strided));
+  m.impl("_efficientzerotensor", TORCH_FN(zero_tensor));
   m.impl("resize_", TORCH_FN(resize));
   m.impl("set_", TORCH_FN(set_empty));
   m.impl("set_.source_Storage", TORCH_FN(set_storage));
