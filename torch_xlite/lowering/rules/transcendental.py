@@ -1,37 +1,85 @@
-"""Elementwise exponentials, logarithms, roots and trigonometric functions."""
+"""Elementwise exponentials, logarithms, roots and trigonometric functions.
+
+Where a rule is more than JAX's function, that is many ulps out, or wrong at an edge.
+"""
+
+import math
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
+from torch_xlite.lowering import complex_functions
+from torch_xlite.lowering.complex_functions import Function
 from torch_xlite.lowering.elementwise import binary, unary
 from torch_xlite.lowering.promotion import Promote
 
+
+def _either(of_real: Function, of_complex: Function) -> Function:
+    return lambda x: of_complex(x) if x.dtype.kind == "c" else of_real(x)
+
+
+def _log(base: int) -> Function:
+    """Exact at the powers of the base, so that `floor` and `ceil` of it count digits."""
+    factor = 1 / math.log(base)
+
+    def of_real(x: Array) -> Array:
+        limits, y = np.finfo(x.dtype), jnp.log(x) * factor
+        low, high = round(math.log(limits.tiny, base)), int(math.log(limits.max, base) - 1e-9)
+        powers = [float(base**k) if k >= 0 else 1 / base**-k for k in range(low, high + 1)]
+        nearest = jnp.round(y)
+        power = jnp.take(np.array(powers, x.dtype), nearest.astype(np.int32) - low, mode="clip")
+        return jnp.where((power == x) & (x > 0), nearest, y)
+
+    return _either(of_real, lambda z: complex_functions.scale(complex_functions.log(z), factor))
+
+
+def _cosh(x: Array, sign: int = 1) -> Array:
+    root = jnp.exp(jnp.abs(x) / 2)  # exp(x) overflows before half of it does.
+    return 0.5 * root * root + sign * 0.5 / (root * root)
+
+
+def _sinh(x: Array) -> Array:
+    return jnp.where(jnp.abs(x) < 1, jnp.sinh(x), jnp.copysign(_cosh(x, -1), x))
+
+
+def _tanh(x: Array) -> Array:
+    # XLA's reaches 1 too early, which makes `log(1 - tanh(x) ** 2)` infinite.
+    far = 1 - 2 / (jnp.exp(2 * jnp.abs(x)) + 1)
+    return jnp.where(jnp.abs(x) < 1, jnp.tanh(x), jnp.copysign(far, x))
+
+
+_OF_REALS: dict[str, Function] = {
+    "exp": jnp.exp,
+    "exp2": lambda x: jnp.power(2, x),  # jnp.exp2 is inexact at integers.
+    "log": jnp.log,
+    "sqrt": jnp.sqrt,
+    "sin": jnp.sin,
+    "cos": jnp.cos,
+    "tan": jnp.tan,
+    "asin": jnp.arcsin,
+    "acos": jnp.arccos,
+    "atan": jnp.arctan,
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "tanh": _tanh,
+    "asinh": jnp.arcsinh,
+    "acosh": jnp.arccosh,
+    "atanh": jnp.arctanh,
+}
+_FUNCTIONS = {name: _either(f, getattr(complex_functions, name)) for name, f in _OF_REALS.items()}
+
 unary(
     Promote.FLOAT,
-    exp=jnp.exp,
-    exp2=lambda x: jnp.power(2, x),  # jnp.exp2 is inexact at integers.
+    **_FUNCTIONS,
     expm1=jnp.expm1,
-    log=jnp.log,
     log1p=jnp.log1p,
-    log2=jnp.log2,
-    log10=jnp.log10,
-    sqrt=jnp.sqrt,
-    rsqrt=lambda x: 1 / jnp.sqrt(x),
+    log2=_log(2),
+    log10=_log(10),
+    rsqrt=lambda x: 1 / _FUNCTIONS["sqrt"](x),
     reciprocal=jnp.reciprocal,
     sigmoid=jax.nn.sigmoid,
-    sin=jnp.sin,
-    cos=jnp.cos,
-    tan=jnp.tan,
-    asin=jnp.arcsin,
-    acos=jnp.arccos,
-    atan=jnp.arctan,
-    sinh=jnp.sinh,
-    cosh=jnp.cosh,
-    tanh=jnp.tanh,
-    asinh=jnp.arcsinh,
-    acosh=jnp.arccosh,
-    atanh=jnp.arctanh,
     erf=lax.erf,
 )
 binary(Promote.FLOAT, "default", atan2=jnp.arctan2, hypot=jnp.hypot)

@@ -1,0 +1,111 @@
+"""Elementary functions of complex arrays, with the branch cuts and special values of C99 Annex G.
+
+JAX's own ignore the sign of a zero, so they take the wrong side of a cut for a conjugated real.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Function = Callable[[Array], Array]
+
+
+def scale(z: Array, factor: float) -> Array:
+    """Unlike a complex product, this keeps an infinite part from making the other NaN."""
+    return lax.complex(z.real * factor, z.imag * factor)
+
+
+def exp(z: Array) -> Array:
+    w = jnp.exp(z)
+    w = _with_real(w, _spins_at_infinity(z), np.inf)
+    return jnp.where(z.real == -np.inf, 0, w)
+
+
+def exp2(z: Array) -> Array:
+    return exp(scale(z, math.log(2)))
+
+
+def log(z: Array) -> Array:
+    return _with_real(jnp.log(z), jnp.isinf(z), np.inf)
+
+
+def _upper_half(function: Function) -> Function:
+    """Evaluate above the real axis, and mirror. A NaN spreads, unless an infinity decides."""
+
+    def mirrored(z: Array) -> Array:
+        w = function(lax.complex(z.real, jnp.abs(z.imag)))
+        w = jnp.where(jnp.isnan(z) & ~jnp.isinf(z), complex(np.nan, np.nan), w)
+        return jnp.where(jnp.signbit(z.imag), w.conj(), w)
+
+    return mirrored
+
+
+@_upper_half
+def sqrt(z: Array) -> Array:
+    w = _with_real(jnp.sqrt(z), jnp.isinf(z.imag) | (z.real == np.inf), np.inf)
+    return lax.complex(w.real, jnp.where(jnp.isinf(z.imag) | (z.real == -np.inf), np.inf, w.imag))
+
+
+def asin(z: Array) -> Array:
+    return _with_real(_upper_half(jnp.arcsin)(z), z.real == 0, z.real)
+
+
+def acos(z: Array) -> Array:
+    return _with_real(_upper_half(jnp.arccos)(z), z.real == 0, np.pi / 2)
+
+
+def atanh(z: Array) -> Array:
+    w = _with_real(_upper_half(jnp.arctanh)(z), z.real == 0, z.real)
+    return lax.complex(w.real, jnp.where(jnp.isnan(z.imag), np.nan, w.imag))
+
+
+def tanh(z: Array) -> Array:
+    return _with_real(jnp.tanh(z), z.real == 0, z.real)
+
+
+def _hyperbolic(z: Array, first: Function, second: Function) -> Array:
+    """`first(x) cos(y) + i second(x) sin(y)`. JAX's difference of exponentials cancels near 0."""
+    wide = z.astype(np.complex128)
+
+    def product(a: Array, b: Array) -> Array:
+        return jnp.where(((a == 0) | (b == 0)) & jnp.isnan(a * b), 0, a * b)
+
+    x, y = wide.real, wide.imag
+    w = lax.complex(product(first(x), jnp.cos(y)), product(second(x), jnp.sin(y)))
+    return _with_real(w, _spins_at_infinity(z), np.inf).astype(z.dtype)
+
+
+def sinh(z: Array) -> Array:
+    return _hyperbolic(z, jnp.sinh, jnp.cosh)
+
+
+def cosh(z: Array) -> Array:
+    return _hyperbolic(z, jnp.cosh, jnp.sinh)
+
+
+def cos(z: Array) -> Array:
+    return cosh(lax.complex(-z.imag, z.real))
+
+
+def _turned(function: Function) -> Function:
+    """`-i f(iz)` for an odd `f`, by exchanging parts, which is exact."""
+
+    def exchange(z: Array) -> Array:
+        return lax.complex(z.imag, z.real)
+
+    return lambda z: exchange(function(exchange(z)))
+
+
+def _spins_at_infinity(z: Array) -> Array:
+    return jnp.isinf(z.real) & ~jnp.isfinite(z.imag)
+
+
+def _with_real(w: Array, where: Array, real: Array | float) -> Array:
+    return lax.complex(jnp.where(where, real, w.real), w.imag)
+
+
+acosh = _upper_half(jnp.arccosh)
+sin, tan, asinh, atan = map(_turned, (sinh, tanh, asin, atanh))

@@ -1,0 +1,68 @@
+"""Products of vectors and tensors, beyond the plain matrix product."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+
+from torch_xlite.lowering.promotion import Promote, convert
+from torch_xlite.lowering.registry import Raw, Scalar, lowers
+from torch_xlite.lowering.rules.matmul import addmm, matmul
+from torch_xlite.runtime.dtypes import Spec
+
+aten = torch.ops.aten
+
+
+@lowers(aten.addbmm, pinned={"beta": [0]})
+def addbmm(bias: Raw, a: Array, b: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
+    batch, rows, inner = a.shape
+    a = a.transpose(1, 0, 2).reshape(rows, batch * inner)
+    return addmm(bias, a, b.reshape(batch * inner, b.shape[-1]), beta=beta, alpha=alpha)
+
+
+@lowers(aten.vdot)
+def vdot(a: Array, b: Array) -> Array:
+    return matmul(a.conj(), b)
+
+
+@lowers(aten._int_mm)
+def int_mm(a: Array, b: Array) -> Array:
+    if a.dtype != b.dtype:
+        a, b = convert(a, np.int32), convert(b, np.int32)
+    return jnp.matmul(a, b, preferred_element_type=np.int32)
+
+
+@lowers(aten._weight_int8pack_mm, promote=Promote.COMMON)
+def weight_int8pack_mm(x: Array, weight: Array, scales: Array) -> Array:
+    return matmul(x, weight.T) * scales
+
+
+@lowers(aten.linalg_cross, promote=Promote.WIDEN)
+def cross(a: Array, b: Array, *, dim: int) -> Array:
+    return jnp.cross(a, b, axis=dim)
+
+
+@lowers(aten._trilinear, promote=Promote.WIDEN)
+def trilinear(
+    a: Array,
+    b: Array,
+    c: Array,
+    a_lacks: Sequence[int],
+    b_lacks: Sequence[int],
+    c_lacks: Sequence[int],
+    summed: Sequence[int],
+    unrolled: int,
+    *,
+    out: Spec,
+) -> Array:
+    ndim = a.ndim + len(a_lacks)
+
+    def others(dims: Sequence[int]) -> list[int]:
+        return sorted(set(range(ndim)) - {dim % ndim for dim in dims})
+
+    operands = a, others(a_lacks), b, others(b_lacks), c, others(c_lacks)
+    present = {*operands[1], *operands[3], *operands[5]}
+    kept = [dim for dim in others(summed) if dim in present]
+    return jnp.einsum(*operands, kept).reshape(out.shape)
