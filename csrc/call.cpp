@@ -180,11 +180,23 @@ void Call::add_number(const c10::Scalar& number, bool run_time, bool keyed) {
   }
 }
 
+void Call::bump_versions() const {
+  for (const auto& [tensor, written] : operands_) {
+    if (written) tensor->unsafeGetTensorImpl()->bump_version();
+  }
+}
+
 void Call::add_overlaps() {
+  if (std::ranges::none_of(operands_, [](const auto& operand) { return operand.second; })) return;
+  // A foreach op has thousands of operands, which are too many to compare in pairs.
+  c10::SmallVector<std::pair<SlotId, size_t>, 8> sorted;
+  for (const auto i : c10::irange(operands_.size())) sorted.emplace_back(slots[i], i);
+  std::sort(sorted.begin(), sorted.end());
   for (const auto i : c10::irange(operands_.size())) {
     if (!operands_[i].second) continue;
-    for (const auto j : c10::irange(operands_.size())) {
-      if (i == j || slots[i] != slots[j]) continue;
+    const auto slot_in = &std::pair<SlotId, size_t>::first;
+    for (const auto& [slot, j] : std::ranges::equal_range(sorted, slots[i], {}, slot_in)) {
+      if (i == j) continue;
       const auto status = at::get_overlap_status(*operands_[i].first, *operands_[j].first);
       key_.append({static_cast<int64_t>(i), static_cast<int64_t>(j), static_cast<int64_t>(status)});
     }

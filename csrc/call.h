@@ -37,6 +37,9 @@ class Call {
     return {reinterpret_cast<const char*>(key_.data()), key_.size_in_bytes()};
   }
 
+  // Tells autograd that the written tensors have changed.
+  void bump_versions() const;
+
   // That of the first xlite tensor, else the device argument, else the CPU.
   c10::Device device = c10::kCPU;
   std::optional<at::Generator> generator;

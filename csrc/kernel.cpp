@@ -173,6 +173,8 @@ void kernel(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
     Call call(op->id, op->parameters, arguments);
     if (call.generator) check_generator(*call.generator, call.device);
     const auto plan = find_plan(*op, schema, call, arguments);
+    // PyTorch leaves this to the kernel in ops that return nothing, such as the foreach ones.
+    if (schema.returns().empty()) call.bump_versions();
     if (plan->signature.is_none()) {
       const CleanState clean;
       const auto all = from_python(schema, plan->function(to_python(schema, arguments)));

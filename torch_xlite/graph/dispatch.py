@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 
 from torch_xlite import _C
 from torch_xlite.compiler.signature import Unread
-from torch_xlite.graph import transfer
+from torch_xlite.graph import foreach, transfer
 from torch_xlite.graph.call import Call, Plan, map_tensors, on_device, resize_like, targets, tensors
 from torch_xlite.graph.decompose import find_decomposition, plan_decomposition
 from torch_xlite.graph.fallback import plan_fallback
@@ -37,7 +37,7 @@ class Op:
 
     def __init__(self, op: OpOverload) -> None:
         self.op = op
-        self.rule = registry.rules.get(op) or registry.rules.get(schemas.functional(op))
+        self.rule = registry.find_rule(op)
         self.taken = self.rule.parameters(op) if self.rule else []
         self.parameters = [self._encoding(i, a) for i, a in enumerate(op._schema.arguments)]
         self.aliases = targets(op)[: len(op._schema.returns)]
@@ -62,10 +62,7 @@ class Op:
             return Plan(functools.partial(_move_and_retry, self.op, call.device, strangers))
 
         rule = self.rule
-        if rule is not None and rule.when is not None:
-            args, kwargs = schemas.split(self.op, call.arguments)
-            rule = rule if rule.when(*args, **kwargs) else None
-        if rule is not None:
+        if rule is not None and rule.accepts(self.op, call.arguments):
             after, returns = self._probe(call, rule.infer)
             return _plan_resize(call, after) or self._plan_rule(call, rule, returns)
         if (found := find_decomposition(self.op)) is None:
@@ -134,9 +131,11 @@ class Op:
         return Encoding(written, run_time, pinned, role is Role.KEYED)
 
 
-def describe(name: str, overload: str) -> Op:
+def describe(name: str, overload: str) -> Op | foreach.Foreach:
     namespace, _, name = name.partition("::")
-    return Op(getattr(getattr(getattr(torch.ops, namespace), name), overload or "default"))
+    op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    element = foreach.elements().get(op)
+    return Op(op) if element is None else foreach.Foreach(op, Op(element))
 
 
 def claim_ops() -> None:
@@ -151,6 +150,7 @@ def claim_ops() -> None:
         and schemas.has_kernel(op, "CPU")
     ]
     forms = {*structured, *(form for op in ours for form in (op, *schemas.variants(op)))}
+    forms.update(foreach.elements())
     _C.claim(
         sorted(
             form.name()

@@ -23,10 +23,13 @@ from torch_xlite.runtime.host import CPU, strided
 def stand_ins(op: OpOverload, arguments: tuple[Any, ...]) -> list[Any]:
     """The arguments with CPU tensors of zeros, laid out and sharing memory as the originals do."""
     written = [arguments[target] for target in targets(op) if target is not None]
+    # Only `out=` lists are resized, and the others may hold all the weights of a model.
+    if not any(argument.is_out for argument in op._schema.arguments):
+        written = [value for value in written if not isinstance(value, list)]
     resizable = {_C.slot(tensor) for tensor in tensors(written) if on_device(tensor)}
     spans: dict[int, list[int]] = defaultdict(list)
     for tensor in filter(on_device, tensors(arguments)):
-        spans[_C.slot(tensor)] += _span(tensor)
+        spans[_C.slot(tensor)] += span(tensor)
 
     storages = {}
     for slot, ends in spans.items():
@@ -90,7 +93,7 @@ def probe(call: Call, infer: Callable[..., Any] | None) -> tuple[list[Any], tupl
         raise error from None
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
+def span(tensor: torch.Tensor) -> tuple[int, int]:
     """The bytes of its storage from the tensor's first element to just past its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     first = int(tensor.storage_offset())

@@ -27,7 +27,7 @@ class Draft:
         self.call = call
         self._slots = itertools.count()
         arguments = [self._argument(i, value) for i, value in enumerate(call.arguments)]
-        self.results = tuple(map_tensors(_dense, result) for result in returns)
+        self.results = tuple(map_tensors(dense, result) for result in returns)
         self.destinations = tuple(
             self._fresh(self.results[index]) if target is None else arguments[target]
             for index, target in enumerate(targets(call.op))
@@ -114,7 +114,7 @@ def operands_of(call: Call, parameters: Sequence[Parameter]) -> list[Any]:
     return [leaf for leaf in leaves(unwrapped(chosen)) if leaf is not None]
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
+def dense(tensor: torch.Tensor) -> torch.Tensor:
     """A meta tensor of the same layout, unless that has gaps or overlaps."""
     like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     if like.numel() == 0 or like.untyped_storage().nbytes() == like.nbytes:

@@ -92,6 +92,10 @@ class Rule:
     when: Callable[..., bool] | None = None
     """Takes the op's arguments as torch tensors. If false, the op is treated as having no rule."""
 
+    def accepts(self, op: OpOverload, arguments: Sequence[Any]) -> bool:
+        args, kwargs = schemas.split(op, arguments)
+        return self.when is None or self.when(*args, **kwargs)
+
     def asks_for(self, name: str) -> bool:
         code = self.function.__code__
         return name in code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
@@ -174,6 +178,10 @@ class Decomposition:
 rules: dict[OpOverload, Rule] = {}
 decompositions: dict[OpOverload, Decomposition | None] = {}
 """Ours, which come before PyTorch's. None rules out PyTorch's."""
+
+
+def find_rule(op: OpOverload) -> Rule | None:
+    return rules.get(op) or rules.get(schemas.functional(op))
 
 
 def lowers(*targets: Target, **options: Any) -> Callable[[F], F]:

@@ -65,7 +65,7 @@ def as_returns(op: OpOverload, result: Any) -> tuple[Any, ...]:
 def variants(op: OpOverload) -> Iterator[OpOverload]:
     """The in-place and `out=` forms of a functional op."""
     name = op.overloadpacket.__name__
-    for candidate in (*_overloads(op, name), *_overloads(op, f"{name}_")):
+    for candidate in (*overloads(op, name), *overloads(op, f"{name}_")):
         if candidate is not op and functional(candidate) is op:
             yield candidate
 
@@ -76,7 +76,7 @@ def functional(op: OpOverload) -> OpOverload:
     if not op._schema.is_mutable or op.namespace != "aten":
         return op
     name = op.overloadpacket.__name__
-    for candidate in _overloads(op, name if name.endswith("__") else name.removesuffix("_")):
+    for candidate in overloads(op, name if name.endswith("__") else name.removesuffix("_")):
         arguments = candidate._schema.arguments
         in_place = bool(arguments) and arguments[0].is_write and name.endswith("_")
         if in_place or any(argument.is_out for argument in arguments):
@@ -86,7 +86,7 @@ def functional(op: OpOverload) -> OpOverload:
     return op
 
 
-def _overloads(op: OpOverload, name: str) -> list[OpOverload]:
+def overloads(op: OpOverload, name: str) -> list[OpOverload]:
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
 

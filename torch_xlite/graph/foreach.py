@@ -1,0 +1,154 @@
+"""Foreach ops, as one entry on the tape that applies an ordinary op's rule to each element.
+
+PyTorch defines them as loops over that op. A call that one entry cannot stand for, because it
+raises, spans devices, or has a later element read what an earlier one wrote, runs that loop.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_xlite import _C
+from torch_xlite.compiler.layout import Layout
+from torch_xlite.graph.call import Call, Plan, on_device, targets, tensors
+from torch_xlite.graph.host import probe, span
+from torch_xlite.graph.signatures import Draft, dense, operands_of
+from torch_xlite.lowering import registry, schemas
+from torch_xlite.lowering.promotion import common_dtype
+from torch_xlite.lowering.schemas import OpOverload
+
+aten = torch.ops.aten
+
+_PREFIX = "_foreach_"
+_RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max", "norm": "linalg_vector_norm"}
+_LEFT_AS_LOOPS = ("copy", "clone", "mm")  # One at a time, these get special handling.
+
+
+@functools.cache
+def elements() -> dict[OpOverload, OpOverload]:
+    """For each foreach op that can be one entry, the op that it applies."""
+    found = {}
+    for qualified in torch._C._dispatch_get_all_op_names():
+        name, _, overload = qualified.removeprefix("aten::").partition(".")
+        stem = name.removeprefix(_PREFIX).removesuffix("_")
+        if name.startswith(_PREFIX) and stem not in _LEFT_AS_LOOPS:
+            op = getattr(getattr(aten, name), overload or "default")
+            for element in schemas.overloads(
+                op, _RENAMED.get(stem, stem) + "_" * (name[-1] == "_")
+            ):
+                if registry.find_rule(element) and _places(op, element):
+                    found[op] = element
+    return found
+
+
+def _places(op: OpOverload, element: OpOverload) -> list[int] | None:
+    """Where each of the op's arguments goes among the element's, if they all fit."""
+    theirs = element._schema.arguments
+    by_name = {a.name: place for place, a in enumerate(theirs) if a.name in schemas.PLACEMENT}
+    places = [by_name.get(a.name, place) for place, a in enumerate(op._schema.arguments)]
+    for ours, place in zip(op._schema.arguments, places):
+        kind = ours.type.getElementType() if isinstance(ours.type, torch.ListType) else ours.type
+        if ours.is_out or place >= len(theirs) or str(kind) != str(theirs[place].type):
+            return None
+    rest = (argument for place, argument in enumerate(theirs) if place not in places)
+    return places if all(argument.has_default_value() for argument in rest) else None
+
+
+class Foreach:
+    """What the C++ kernel knows of a foreach op, given the `dispatch.Op` of its element."""
+
+    lasting = True
+
+    def __init__(self, op: OpOverload, element: Any) -> None:
+        self.op, self.element = op, element
+        self.places = _places(op, element.op) or []
+        self.taken = [element.taken[place] for place in self.places]
+        self.parameters = [element.parameters[place] for place in self.places]
+        self.aliases = targets(op)[: len(op._schema.returns)]
+
+    def plan(
+        self,
+        arguments: tuple[Any, ...],
+        device: torch.device,
+        positions: Mapping[tuple[int, int], tuple[int, bool]],
+    ) -> Plan:
+        call = Call(self.op, arguments, device, positions)
+        loop = functools.partial(self.op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
+        as_loop = Plan(lambda arguments: schemas.call(self.op, arguments, loop))
+        if len({len(a) for a in arguments if isinstance(a, list)}) != 1:
+            return as_loop
+        calls = [Call(self.element.op, each, device, {}) for each in self._split(arguments)]
+        if not calls or not self._fits(call, calls):
+            return as_loop
+        try:
+            results = _results(calls)
+        except Exception:
+            return as_loop
+
+        rule, taken = self.element.rule, self.element.taken
+        commons = [common_dtype(operands_of(each, taken), rule.promote) for each in calls]
+        draft = Draft(call, self.taken, [results] if self.op._schema.returns else [])
+        outs = draft.outs[0]
+
+        def apply(arguments: tuple[Any, ...], _: None) -> tuple[Any, ...]:
+            each = zip(commons, outs, self._split(arguments), strict=True)
+            return ([rule.apply(taken, dtype, (out,), a, None)[0] for dtype, out, a in each],)
+
+        return draft.plan(draft.description(commons), lambda: apply)
+
+    def _split(self, arguments: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+        """The arguments of each element's call."""
+        columns: list[Any] = [
+            itertools.repeat(a.default_value) for a in self.element.op._schema.arguments
+        ]
+        for place, value in zip(self.places, arguments):
+            columns[place] = value if type(value) in (list, tuple) else itertools.repeat(value)
+        return zip(*columns)
+
+    def _fits(self, call: Call, calls: Sequence[Call]) -> bool:
+        shared = [value for value in call.arguments if isinstance(value, torch.Tensor)]
+        listed = tensors([value for value in call.arguments if isinstance(value, list)])
+        return (
+            all(tensor.device == call.device for tensor in listed)
+            and all(x.ndim == 0 and (x.is_cpu or x.device == call.device) for x in shared)
+            and all(self.element.rule.accepts(each.op, each.arguments) for each in calls)
+            and not (self.op._schema.is_mutable and _interfere(calls))
+        )
+
+
+def _interfere(calls: Sequence[Call]) -> bool:
+    """Whether an element writes what another touches, as far as the call's key can tell."""
+    users = defaultdict(list)
+    for index, call in enumerate(calls):
+        for tensor in filter(on_device, tensors(call.arguments)):
+            if tensor.numel():
+                users[_C.slot(tensor)].append((index, tensor))
+    for index, call in enumerate(calls):
+        written = call.arguments[0]
+        for user, tensor in users[_C.slot(written)]:
+            if user != index and written.numel() and not _apart(written, tensor):
+                return True
+    return False
+
+
+def _apart(a: torch.Tensor, b: torch.Tensor) -> bool:
+    (_, end), (start, _) = sorted([span(a), span(b)])
+    return end <= start and all(map(aten.is_non_overlapping_and_dense, (a, b)))
+
+
+def _results(calls: Sequence[Call]) -> list[torch.Tensor]:
+    """The layout of each result. A model repeats its shapes, and each is probed only once."""
+    known: dict[Any, torch.Tensor] = {}
+    results = []
+    for index, call in enumerate(calls):
+        slots = [_C.slot(tensor) for tensor in tensors(call.arguments) if on_device(tensor)]
+        key = repr([Layout.of(a) if torch.is_tensor(a) else a for a in call.arguments])
+        unique = key if len(set(slots)) == len(slots) else index
+        if unique not in known:
+            known[unique] = dense(probe(call, None)[1][0])
+        results.append(known[unique])
+    return results
