@@ -1,5 +1,6 @@
 """Moves PyTorch's samples between devices. They are made on the CPU, which compiles nothing."""
 
+import support
 import torch
 from torch.testing._internal.opinfo.core import SampleInput
 from torch.utils import _pytree as pytree
@@ -9,6 +10,17 @@ def tensors_in(tree):
     if isinstance(tree, SampleInput):
         tree = tree.input, tree.args, tree.kwargs
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def pull_back(outputs, inputs, **options):
+    """The gradients of the inputs, for cotangents that are the same on every device and dtype."""
+    outputs = [x for x in tensors_in(outputs) if x.requires_grad]
+    cotangents = []
+    for seed, x in enumerate(outputs):
+        parts = support.sample(2, *x.shape, seed=seed).bfloat16().float()
+        cotangents.append((torch.complex(*parts) if x.is_complex() else parts[0]).to(x))
+    options |= {"allow_unused": True}
+    return torch.autograd.grad(outputs, inputs, cotangents, **options) if outputs else ()
 
 
 def map_sample(function, sample):

@@ -37,6 +37,12 @@ def some(samples, count, *seed):
     return sorted(_seeded(*seed).sample(numbered, count), key=lambda pair: pair[0])
 
 
+def float_dtypes():
+    """The dtypes in which modules and optimizers run."""
+    names = (DTYPES or "float32").split(",")
+    return [d for d in (torch.float32, torch.float64) if DTYPES == "all" or name_of(d) in names]
+
+
 class entries(ops):
     """`@ops` for the dtypes that this run covers, with the known gaps expected to fail.
 

@@ -8,7 +8,7 @@ import support
 import torch
 from conformance import oracle, selection
 from conformance.gaps import find_gap
-from conformance.samples import moved, tensors_in, with_math_bit
+from conformance.samples import moved, pull_back, tensors_in, with_math_bit
 from conformance.selection import entries, name_of, some
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
@@ -27,17 +27,6 @@ USUAL = (torch.float32, torch.int64, torch.complex64, torch.bool)
 
 def forward(op, sample):
     return {"output": op(sample.input, *sample.args, **sample.kwargs)}
-
-
-def pull_back(outputs, inputs, **options):
-    """The gradients of the inputs, for cotangents that are the same on every device and dtype."""
-    outputs = [x for x in tensors_in(outputs) if x.requires_grad]
-    cotangents = []
-    for seed, x in enumerate(outputs):
-        parts = support.sample(2, *x.shape, seed=seed).bfloat16().float()
-        cotangents.append((torch.complex(*parts) if x.is_complex() else parts[0]).to(x))
-    options |= {"allow_unused": True}
-    return torch.autograd.grad(outputs, inputs, cotangents, **options) if outputs else ()
 
 
 def with_gradients(op, sample, twice=False):
