@@ -1,12 +1,21 @@
 """Ties to other parts of PyTorch and to JAX."""
 
-from torch_xlite.integrations import distributed, dlpack, dynamo, rng_prims, rnn, serialization
+from torch_xlite.integrations import (
+    distributed,
+    dlpack,
+    dynamo,
+    rng_prims,
+    rnn,
+    serialization,
+    transformer,
+)
 
 
 def install() -> None:
     """Register each integration with the library that it serves."""
     rng_prims.install()
     rnn.install()
+    transformer.install()
     dlpack.install()
     dynamo.install()
     distributed.install()
