@@ -35,11 +35,11 @@ at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
 
 // Forward-mode differentiation makes these. A slot that was never written holds zeros.
 at::Tensor zero_tensor(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
-                       std::optional<at::Layout> layout, std::optional<at::Device> device,
+                       std::optional<at::Layout>, std::optional<at::Device> device,
                        std::optional<bool> pin_memory) {
-  auto zeros = empty(sizes, dtype, layout, device, pin_memory, std::nullopt);
-  zeros._set_zero(true);
-  return zeros;
+  const c10::DeviceGuard guard(checked_device(device, pin_memory));
+  return at::detail::empty_generic(sizes, allocator(), kKeys.add(c10::DispatchKey::ZeroTensor),
+                                   c10::dtype_or_default(dtype), std::nullopt);
 }
 
 at::Tensor bytes_of(const c10::Storage& storage, size_t count) {
