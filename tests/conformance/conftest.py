@@ -1,5 +1,6 @@
 """Lets a run be resumed: with `CONFORMANCE_LOG` set, a test that the log names does not run."""
 
+import gc
 import os
 
 import pytest
@@ -14,6 +15,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # Or every full collection would walk the databases.
     if LOG:
         done = log.read(LOG)
         items[:] = [item for item in items if item.nodeid not in done]
@@ -29,7 +31,10 @@ def pytest_runtest_makereport(item, call):
     report = yield
     if LOG and (call.when == "call" or not report.passed):
         outcome = "gap" if hasattr(report, "wasxfail") else report.outcome
-        log.append(LOG, item.nodeid, outcome, **dict(item.user_properties))
+        facts = dict(item.user_properties, seconds=round(report.duration, 2))
+        if report.failed:
+            facts["error"] = report.longreprtext[-4000:]
+        log.append(LOG, item.nodeid, outcome, **facts)
     return report
 
 

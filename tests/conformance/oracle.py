@@ -49,61 +49,82 @@ UNINITIALIZED |= {"new_empty", "new_empty_strided"}
 
 
 class Outcome(NamedTuple):
-    """What a call gave, or raised."""
-
     sample: Any
-    results: dict[str, Any] | Exception
-    drew: bool
-    """Whether it took numbers from the CPU's generator."""
+    """The copy that the call was given."""
+    results: dict[str, Any]
 
 
-def run(op, call, sample, device):
-    sample = moved(op, sample, device)
+def run(op, call, samples, device):
+    samples = [moved(op, sample, device) for sample in samples]
     torch.default_generator.manual_seed(0)
     torch.xlite.manual_seed(0)
-    before = torch.get_rng_state()
     # PyTorch's wrapper restores the generator, which would hide that an op has drawn from it.
     with mock.patch.object(database, "wrapper_set_seed", lambda f, *a, **k: f(*a, **k)):
-        try:
-            results = {**call(sample), "inputs": tensors_in(sample)}
-        except Exception as error:
-            results = error
-    return Outcome(sample, results, not torch.equal(before, torch.get_rng_state()))
+        pairs = list(zip(samples, call(samples), strict=True))
+    torch.xlite.synchronize()
+    return [Outcome(each, {**results, "inputs": tensors_in(each)}) for each, results in pairs]
 
 
 def check(op, dtype, numbered, call, device):
     """`call` takes a sample and gives named results, which must be the same on both devices."""
-    accepted, refused = [], []
+    return check_together(op, dtype, numbered, lambda samples: list(map(call, samples)), device)
+
+
+def check_together(op, dtype, numbered, call, device):
+    """The same for a call that takes a list of samples. Gives the number that have results."""
+    fixed, random = [], []
+    unused = torch.Generator().manual_seed(0).get_state()
     for number, sample in numbered:
-        expected = run(op, call, sample, "cpu")
-        if isinstance(expected.results, Exception):
-            refused.append((number, sample, expected))
-            continue
-        runs = [run(op, call, sample, device) for _ in range(2 if expected.drew else 1)]
-        accepted.append((number, sample, expected, runs))
+        try:
+            (expected,) = run(op, call, [sample], "cpu")
+        except Exception as error:
+            with _naming(number, sample):
+                _check_refusal(op, call, sample, device, error)
+        else:
+            drew = not torch.equal(torch.get_rng_state(), unused)
+            (random if drew else fixed).append((number, sample, expected))
 
-    for number, sample, expected, runs in accepted:
+    for (number, sample, expected), actual in zip(fixed, _run_all(op, call, fixed, device)):
         with _naming(number, sample):
-            if isinstance(runs[0].results, Exception):
-                raise runs[0].results
-            _check_layouts(runs[0], expected, device)
-            if op.name in UNINITIALIZED:
-                continue
-            if expected.drew:
-                first, second = (_on_cpu(each.results) for each in runs)
-                torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
-            else:
-                _check_values(op, dtype, call, sample, runs[0], expected)
+            _check_layouts(actual, expected, device)
+            if op.name not in UNINITIALIZED:
+                _check_values(op, dtype, call, sample, actual, expected)
 
-    for number, sample, expected in refused:
+    # Random streams differ between devices, but the same seed must give the same values.
+    runs = [_run_all(op, call, random, device) for _ in range(2)]
+    for (number, sample, expected), first, second in zip(random, *runs):
         with _naming(number, sample):
-            results = run(op, call, sample, device).results
-            try:
-                _on_cpu(results)
-            except Exception:
-                continue  # An error that depends on data comes with the read.
-            assert isinstance(results, Exception), f"Only the CPU raises {expected.results!r}"
-    return len(accepted)
+            _check_layouts(first, expected, device)
+            values = _on_cpu(first.results), _on_cpu(second.results)
+            torch.testing.assert_close(*values, rtol=0, atol=0, equal_nan=True)
+    return len(fixed) + len(random)
+
+
+def _run_all(op, call, cases, device):
+    try:
+        return run(op, call, [sample for _, sample, _ in cases], device) if cases else []
+    except Exception:
+        drain()
+        for number, sample, _ in cases:  # Find the one at fault.
+            with _naming(number, sample):
+                run(op, call, [sample], device)
+        raise
+
+
+def _check_refusal(op, call, sample, device, error):
+    try:
+        run(op, call, [sample], device)
+    except Exception:
+        drain()
+    else:
+        raise AssertionError(f"Only the CPU raises {error!r}")
+
+
+def drain():
+    """Run what a failed call has left on the tape, so that it cannot fail the next."""
+    for _ in range(2):  # One program may be in flight, and another pending.
+        with contextlib.suppress(Exception):
+            torch.xlite.synchronize()
 
 
 @contextlib.contextmanager
@@ -153,8 +174,9 @@ def _check_values(op, dtype, call, sample, actual, expected):
             if not (torch.is_tensor(ours) and (ours.is_floating_point() or ours.is_complex())):
                 raise
             if exact is None:
-                wide = run(op, call, widened(sample), "cpu")
-                exact = leaves(expected if isinstance(wide.results, Exception) else wide)
+                exact = leaves(expected)
+                with contextlib.suppress(RuntimeError):  # The op may not take doubles.
+                    exact = leaves(*run(op, call, [widened(sample)], "cpu"))
             if not _is_as_accurate(op, dtype, ours, theirs, exact[index][1]):
                 raise
 

@@ -16,8 +16,8 @@ def pull_back(outputs, inputs, **options):
     """The gradients of the inputs, for cotangents that are the same on every device and dtype."""
     outputs = [x for x in tensors_in(outputs) if x.requires_grad]
     cotangents = []
-    for seed, x in enumerate(outputs):
-        parts = support.sample(2, *x.shape, seed=seed).bfloat16().float()
+    for x in outputs:
+        parts = support.sample(2, *x.shape).mul(32).round().clamp(-127, 127) / 32
         cotangents.append((torch.complex(*parts) if x.is_complex() else parts[0]).to(x))
     options |= {"allow_unused": True}
     return torch.autograd.grad(outputs, inputs, cotangents, **options) if outputs else ()

@@ -8,7 +8,7 @@ import support
 import torch
 from conformance import oracle, selection
 from conformance.gaps import find_gap
-from conformance.samples import moved, pull_back, tensors_in, with_math_bit
+from conformance.samples import map_sample, moved, pull_back, tensors_in, with_math_bit
 from conformance.selection import entries, name_of, some
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
@@ -25,38 +25,70 @@ DIFFERENTIABLE = [op for op in DENSE if op.supports_autograd]
 USUAL = (torch.float32, torch.int64, torch.complex64, torch.bool)
 
 
+def for_each(function):
+    """Makes a call for the oracle, which takes many samples, of one that takes a single one."""
+    return lambda op, samples: [function(op, sample) for sample in samples]
+
+
+def call(op, sample, **extra):
+    return op(sample.input, *sample.args, **sample.kwargs, **extra)
+
+
+@for_each
 def forward(op, sample):
-    return {"output": op(sample.input, *sample.args, **sample.kwargs)}
+    return {"output": call(op, sample)}
 
 
-def with_gradients(op, sample, twice=False):
-    results = forward(op, sample)
-    if inputs := [x for x in tensors_in(sample) if x.requires_grad]:
-        outputs = sample.output_process_fn_grad(results["output"])
-        results["gradients"] = pull_back(outputs, inputs, create_graph=twice)
-        if twice:
-            results["second gradients"] = pull_back(results["gradients"], inputs)
+def with_gradients(op, samples, orders=1):
+    results = forward(op, samples)
+    inputs = [[x for x in tensors_in(sample) if x.requires_grad] for sample in samples]
+    outputs = [
+        sample.output_process_fn_grad(result["output"]) if leaves else []
+        for sample, result, leaves in zip(samples, results, inputs)
+    ]
+    for order in range(1, orders + 1):
+        # One backward pass serves all samples, since every pass is a compile.
+        found = iter(pull_back(outputs, tensors_in(inputs), create_graph=order < orders))
+        outputs = [[next(found, None) for _ in each] for each in inputs]
+        for result, gradients in zip(results, outputs):
+            result[f"gradients of order {order}"] = gradients
     return results
 
 
+@for_each
 def in_place(op, sample):
     return {"output": op.inplace_variant(sample.input, *sample.args, **sample.kwargs)}
 
 
+@for_each
 def into_out(op, sample):
     """Into tensors with gaps between their elements, and into empty ones."""
 
-    def call(make):
+    def into(make):
         out = pytree.tree_map_only(torch.Tensor, make, like)
-        op(sample.input, *sample.args, **sample.kwargs, out=out)
+        call(op, sample, out=out)
         return out
 
-    like = forward(op, sample)["output"]
+    like = call(op, sample)
     like = like if isinstance(like, torch.Tensor) else tuple(like)
     return {
-        "output": call(lambda x: x.new_zeros(*x.shape, 2)[..., 1]),
-        "resized": call(lambda x: x.new_empty(0)),
+        "output": into(lambda x: x.new_zeros(*x.shape, 2)[..., 1]),
+        "resized": into(lambda x: x.new_empty(0)),
     }
+
+
+@for_each
+def gradcheck(op, sample):
+    def function(*values):
+        swap = dict(zip(map(id, inputs), values))
+        torch.default_generator.manual_seed(0)
+        torch.xlite.manual_seed(0)
+        results = call(op, map_sample(lambda leaf: swap.get(id(leaf), leaf), sample))
+        return tensors_in(sample.output_process_fn_grad(results))
+
+    inputs = [x for x in tensors_in(sample) if x.requires_grad]
+    options = {"fast_mode": True, "check_undefined_grad": False}
+    return {"output": torch.autograd.gradcheck(function, inputs, **options)}
 
 
 def samples_of(op, dtype, gradients=True, source=None):
@@ -67,10 +99,7 @@ def samples_of(op, dtype, gradients=True, source=None):
 
 class TestOps(support.TestCase):
     def tearDown(self):
-        with contextlib.suppress(Exception):  # What a failed test left must not fail the next.
-            torch.xlite.synchronize()
-        with contextlib.suppress(Exception):
-            torch.xlite.synchronize()
+        oracle.drain()
         super().tearDown()
 
     def choose(self, op, dtype, samples, count):
@@ -85,13 +114,14 @@ class TestOps(support.TestCase):
 
     def compare(self, device, dtype, op, call, samples, count):
         chosen = self.choose(op, dtype, samples, count)
-        if not oracle.check(op, dtype, chosen, functools.partial(call, op), device):
+        if not oracle.check_together(op, dtype, chosen, functools.partial(call, op), device):
             self.skipTest("The CPU accepts none of the samples")
 
     @entries(DENSE, USUAL, other_dtypes=True)
     def test_values(self, device, dtype, op):
         """Results with their layouts, gradients, and what becomes of the inputs."""
-        count = None if selection.keyword else 3 if dtype == torch.float32 else 1
+        whole = selection.keyword and not selection.SAMPLES
+        count = None if whole else 3 if dtype == torch.float32 else 1
         self.compare(device, dtype, op, with_gradients, samples_of(op, dtype), count)
 
     @entries(DENSE, USUAL, one_in=8)
@@ -121,43 +151,27 @@ class TestOps(support.TestCase):
 
     @entries([op for op in DIFFERENTIABLE if op.supports_gradgrad], [torch.float64], one_in=12)
     def test_double_backward(self, device, dtype, op):
-        call = functools.partial(with_gradients, twice=True)
-        self.compare(device, dtype, op, call, samples_of(op, dtype), 1)
+        twice = functools.partial(with_gradients, orders=2)
+        self.compare(device, dtype, op, twice, samples_of(op, dtype), 1)
 
     @entries(DIFFERENTIABLE, [torch.float64], one_in=24)
     def test_gradcheck(self, device, dtype, op):
         """Wherever the CPU's gradients agree with its finite differences, ours must with ours."""
-
-        def gradcheck(op, sample):
-            def function(*values):
-                swap = dict(zip(map(id, inputs), values))
-                first, args, kwargs = pytree.tree_map_only(
-                    torch.Tensor, lambda x: swap.get(id(x), x), given
-                )
-                torch.default_generator.manual_seed(0)
-                torch.xlite.manual_seed(0)
-                return tensors_in(sample.output_process_fn_grad(op(first, *args, **kwargs)))
-
-            given = sample.input, sample.args, sample.kwargs
-            inputs = [x for x in tensors_in(sample) if x.requires_grad]
-            options = {"fast_mode": True, "check_undefined_grad": False}
-            return {"output": torch.autograd.gradcheck(function, inputs, **options)}
-
-        chosen = self.choose(op, dtype, samples_of(op, dtype), 1)
-        call = functools.partial(gradcheck, op)
-        passing = [s for _, s in chosen if isinstance(oracle.run(op, call, s, "cpu").results, dict)]
+        passing, check = [], functools.partial(gradcheck, op)
+        for _, sample in self.choose(op, dtype, samples_of(op, dtype), 1):
+            with contextlib.suppress(Exception):
+                oracle.run(op, check, [sample], "cpu")
+                passing.append(sample)
         if not passing:
             self.skipTest("The CPU passes with none of the samples")
-        for sample in passing:
-            if isinstance(error := oracle.run(op, call, sample, device).results, Exception):
-                raise error
+        oracle.run(op, check, passing, device)
 
     @entries([op for op in DENSE if op.error_inputs_func], USUAL)
     def test_errors(self, device, dtype, op):
         for number, case in self.choose(op, dtype, list(op.error_inputs_func(op, "cpu")), None):
             sample = moved(op, case.sample_input, device)
             with self.assertRaisesRegex(case.error_type, case.error_regex, msg=f"sample {number}"):
-                forward(op, sample)
+                call(op, sample)
                 torch.xlite.synchronize()
 
 

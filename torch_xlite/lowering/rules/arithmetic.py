@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array, lax
 
@@ -23,6 +25,16 @@ def add(x: Array, y: Array, alpha: Scalar = 1) -> Array:
 @lowers(aten.sub.Tensor, aten.sub.Scalar, promote=Promote.COMMON)
 def sub(x: Array, y: Array, alpha: Scalar = 1) -> Array:
     return x - scaled(y, alpha)
+
+
+@lowers(aten.rsub.Tensor, aten.rsub.Scalar, promote=Promote.COMMON)
+def rsub(x: Array, y: Array, alpha: Scalar = 1) -> Array:
+    return sub(y, x, alpha)
+
+
+@lowers(aten._add_relu.Tensor, aten._add_relu.Scalar, promote=Promote.COMMON)
+def add_relu(x: Array, y: Array, alpha: Scalar = 1) -> Array:
+    return jnp.maximum(add(x, y, alpha), 0)
 
 
 @lowers(aten.mul.Tensor, aten.mul.Scalar, promote=Promote.COMMON, unrounded=True)
@@ -157,6 +169,38 @@ def masked_fill(x: Array, mask: Raw, value: Raw) -> Array:
     return jnp.where(mask, convert(value, x.dtype), x)
 
 
+@lowers(aten.nan_to_num)
+def nan_to_num(x: Array, nan: Raw | None, posinf: Raw | None, neginf: Raw | None) -> Array:
+    if not is_inexact(x.dtype):
+        return x
+    part = jnp.finfo(x.dtype).dtype
+    nan, posinf, neginf = jax.tree.map(lambda value: convert(value, part), (nan, posinf, neginf))
+    return jnp.nan_to_num(x, nan=0 if nan is None else nan, posinf=posinf, neginf=neginf)
+
+
+@lowers(aten.round.decimals, promote=Promote.COMMON)
+def round_decimals(x: Array, *, decimals: int) -> Array:
+    if not is_inexact(x.dtype):
+        return x
+    scale = 10.0 ** abs(decimals)
+    return jnp.round(x / scale) * scale if decimals < 0 else jnp.round(x * scale) / scale
+
+
+@lowers(aten.frexp.Tensor, promote=Promote.WIDEN)
+def frexp(x: Array) -> tuple[Array, Array]:
+    return jnp.frexp(x)
+
+
+@lowers(aten.angle, promote=Promote.FLOAT)
+def angle(x: Array) -> Array:
+    return jnp.angle(x) if x.dtype.kind == "c" else jnp.where(x != x, x, (x < 0) * np.pi)
+
+
+@lowers(aten.copysign.Tensor, aten.copysign.Scalar, promote=Promote.FLOAT)
+def copysign(x: Array, y: Array) -> Array:
+    return jnp.copysign(x, y)
+
+
 def _rounding(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x) if is_inexact(x.dtype) else x
 
@@ -169,6 +213,9 @@ unary(
     floor=_rounding(jnp.floor),
     round=_rounding(jnp.round),
     trunc=_rounding(jnp.trunc),
+    frac=lambda x: x - jnp.trunc(x),
+    isposinf=jnp.isposinf,
+    isneginf=jnp.isneginf,
     isnan=jnp.isnan,
     isinf=jnp.isinf,
     signbit=jnp.signbit,
@@ -199,6 +246,11 @@ binary(
     "default",
     maximum=jnp.maximum,
     minimum=jnp.minimum,
+    gcd=jnp.gcd,
+    lcm=jnp.lcm,
+    nextafter=jnp.nextafter,
+    heaviside=lambda x, at_zero: jnp.where(x == 0, at_zero, x > 0),
+    polar=lambda r, angle: lax.complex(r * jnp.cos(angle), r * jnp.sin(angle)),
     fmax=jnp.fmax,
     fmin=jnp.fmin,
     logical_and=lambda x, y: (x != 0) & (y != 0),

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import torch
-from jax import Array
+from jax import Array, lax
 
-from torch_xlite.lowering.promotion import Promote, convert, widen
+from torch_xlite.lowering.promotion import Promote, convert, is_inexact, widen
 from torch_xlite.lowering.registry import lowers
 from torch_xlite.lowering.shapes import axes
 from torch_xlite.runtime.dtypes import Spec
@@ -22,6 +23,23 @@ Dims = int | Sequence[int] | None
 def sum_(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec) -> Array:
     x = widen(convert(x, out.dtype))
     return jnp.sum(x, axes(dim, x.ndim), keepdims=keepdim)
+
+
+@lowers(aten.nansum)
+def nansum(x: Array, dim: Dims, keepdim: bool, *, out: Spec) -> Array:
+    return sum_(jnp.where(x == x, x, jnp.zeros_like(x)), dim, keepdim, out=out)
+
+
+@lowers(aten.count_nonzero.dim_IntList)
+def count_nonzero(x: Array, dim: Dims, *, out: Spec) -> Array:
+    return sum_(x != 0, dim, out=out)
+
+
+@lowers(aten.hash_tensor)
+def hash_tensor(x: Array, dim: Dims, *, keepdim: bool, mode: int) -> Array:
+    wide = convert(x, np.float64 if is_inexact(x.dtype) else np.int64)
+    bits = lax.bitcast_convert_type(wide, np.uint64)
+    return jnp.bitwise_xor.reduce(bits, axes(dim, x.ndim), keepdims=keepdim)
 
 
 @lowers(aten.mean.default, aten.mean.dim)
@@ -43,6 +61,11 @@ def amax(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
 @lowers(aten.amin, aten.min.default)
 def amin(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.min(x, axes(dim, x.ndim), keepdims=keepdim)
+
+
+@lowers(aten.aminmax, aten._aminmax.default, aten._aminmax.dim)
+def aminmax(x: Array, dim: int | None = None, keepdim: bool = False) -> tuple[Array, Array]:
+    return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
 
 @lowers(aten.any.default, aten.any.dim, aten.any.dims)
@@ -89,6 +112,24 @@ def var_mean(
 @lowers(aten.var.correction, promote=Promote.WIDEN)
 def var(x: Array, dim: Dims = None, *, correction: float | None, keepdim: bool) -> Array:
     return var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
+
+
+@lowers(aten.std_mean.correction, promote=Promote.WIDEN)
+def std_mean(
+    x: Array, dim: Dims = None, *, correction: float | None, keepdim: bool
+) -> tuple[Array, Array]:
+    variance, average = var_mean(x, dim, correction=correction, keepdim=keepdim)
+    return jnp.sqrt(variance), average
+
+
+@lowers(aten.std.correction, promote=Promote.WIDEN)
+def std(x: Array, dim: Dims = None, *, correction: float | None, keepdim: bool) -> Array:
+    return std_mean(x, dim, correction=correction, keepdim=keepdim)[0]
+
+
+@lowers(aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype)
+def norm(x: Array, order: float | None, dim: Dims, keepdim: bool, *, out: Spec) -> Array:
+    return vector_norm(x, 2 if order is None else order, dim, keepdim, out=out)
 
 
 @lowers(aten.linalg_vector_norm)
