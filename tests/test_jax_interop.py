@@ -156,6 +156,16 @@ class TestCallJax(TestCase):
         self.assertEqual(call_jax(on_host, torch.ones(2).to(device)).tolist(), [-1, -1])
 
 
+class TestCallJaxOpByOp(TestCase):
+    strict = False
+
+    def test_shapes_that_never_settle(self, device):
+        for size in range(1, 6):
+            x = sample(size)
+            self.assertMatchesCpu(lambda x: torch_gate(x - 1, x).neg(), device, x)
+        self.assertGreater(torch.xlite.metrics().interpreted, 0)
+
+
 class TestDLPack(TestCase):
     def test_no_address_is_given_out(self, device):
         x = sample(3).to(device)
@@ -180,4 +190,5 @@ class TestDLPack(TestCase):
 
 instantiate(TestExchange, globals())
 instantiate(TestCallJax, globals())
+instantiate(TestCallJaxOpByOp, globals())
 instantiate(TestDLPack, globals())

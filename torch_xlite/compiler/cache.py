@@ -40,6 +40,12 @@ class ProgramCache:
             if sum(self._weights.values()) > MAX_MAPPINGS:
                 self._shrink(MAX_MAPPINGS * 3 // 4)
 
+    def graphs(self) -> list[Graph]:
+        """Those of the loaded programs, the most recently used last."""
+        with self._lock:
+            keys = sorted(self._programs.items(), key=lambda item: self._last_used[item[1]])
+            return [graph for (_, graph), _ in keys]
+
     def clear(self) -> None:
         with self._lock:
             self._shrink(0)

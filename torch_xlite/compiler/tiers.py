@@ -16,6 +16,7 @@ from torch_xlite.compiler.cache import programs
 from torch_xlite.compiler.graph import Graph
 from torch_xlite.compiler.interpreter import interpreted
 from torch_xlite.compiler.program import Program, compile_graph
+from torch_xlite.runtime import observers
 from torch_xlite.runtime.platform import Device
 
 COMPILE_COST = 16
@@ -70,7 +71,8 @@ def compiled(graph: Graph, device: Device) -> Program:
     if program is None:
         program = disk.load(graph, device)
         if program is None:
-            program = compile_graph(graph, device)
+            with observers.compiling(len(graph.signatures)):
+                program = compile_graph(graph, device)
             disk.store(graph, device, program)
         programs.add(device.index, graph, program)
     return program

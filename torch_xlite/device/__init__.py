@@ -42,6 +42,7 @@ from torch_xlite.device.random import (
     set_rng_state,
     set_rng_state_all,
 )
+from torch_xlite.device.reports import Report, explain
 from torch_xlite.device.streams import (
     Event,
     Stream,
@@ -51,6 +52,7 @@ from torch_xlite.device.streams import (
     stream,
 )
 from torch_xlite.runtime.metrics import Metrics, metrics, reset_metrics
+from torch_xlite.runtime.observers import PerformanceWarning
 
 # torch.utils.checkpoint replays a device's RNG state only if this is true, and raises if it turns
 # true midway. Generators live on the host, so they are always ready.
@@ -59,6 +61,8 @@ _initialized = True
 __all__ = [
     "Event",
     "Metrics",
+    "PerformanceWarning",
+    "Report",
     "Stream",
     "_is_in_bad_fork",
     "blocking",
@@ -71,6 +75,7 @@ __all__ = [
     "device_count",
     "device_of",
     "empty_cache",
+    "explain",
     "from_jax",
     "get_amp_supported_dtype",
     "get_device_name",

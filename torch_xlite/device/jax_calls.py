@@ -40,7 +40,7 @@ def call_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _spec(leaf) if isinstance(leaf, torch.Tensor) else _Constant(leaf, repr(leaf))
         for leaf in leaves
     )
-    traced, results = _trace_call(function, structure, described, jax.config.jax_enable_x64)
+    traced, results = _trace_call(function, structure, described, jax.enable_x64.value)
     return jax.tree.unflatten(results, _Apply.apply(traced, *tensors))
 
 
@@ -153,7 +153,8 @@ def _signature(traced: _Traced, layouts: tuple[Layout, ...]) -> Signature:
     # "local:" keeps a program off the disk, where nothing would identify the function.
     description = f"local:call_jax({traced.name})#{next(_serials)}"
     op = torch.ops.xlite.call_jax.default
-    return Signature(description, op, (traced.name, inputs), (outputs,), rule, len(operands), 0)
+    call = traced.name, inputs
+    return Signature(description, op, call, (outputs,), rule, len(operands), 0, call=call)
 
 
 class _Apply(torch.autograd.Function):

@@ -15,12 +15,13 @@ from torch_xlite.runtime.platform import process
 
 def backward_started() -> None:
     """Cut where this pass ends, or accumulated batches would all be in memory at once."""
-    torch.autograd.Variable._execution_engine.queue_callback(tapes.flush)
+    engine = torch.autograd.Variable._execution_engine
+    engine.queue_callback(lambda: tapes.flush("the backward pass ends"))
 
 
 def recomputation_started() -> None:
     """Cut before a checkpoint is recomputed, or XLA would keep the first result instead."""
-    tapes.flush()
+    tapes.flush("a checkpoint is recomputed")
 
 
 def watch_optimizers() -> None:
@@ -38,7 +39,7 @@ def _before_step(*_: Any) -> None:
 
 def _after_step(*_: Any) -> None:
     if not _is_bystander():
-        tapes.flush()
+        tapes.flush("the optimizer step ends")
 
 
 def _is_bystander() -> bool:

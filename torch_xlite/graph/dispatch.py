@@ -19,6 +19,7 @@ from torch_xlite.lowering import registry, rules, schemas  # noqa: F401  Registe
 from torch_xlite.lowering.promotion import common_dtype
 from torch_xlite.lowering.registry import Role, Rule
 from torch_xlite.lowering.schemas import OpOverload
+from torch_xlite.runtime import observers
 
 aten = torch.ops.aten
 
@@ -51,6 +52,8 @@ class Op:
         positions: Mapping[tuple[int, int], tuple[int, bool]],
     ) -> Plan:
         plan = self._plan(Call(self.op, arguments, device, positions))
+        for listener in observers.listeners if plan.signature else ():
+            listener.on_signature(plan.signature)
         return plan if self.lasting else plan._replace(lasting=False)
 
     def _plan(self, call: Call) -> Plan:

@@ -1,12 +1,15 @@
 """Runs a detached tape as one program, and later learns whether it failed."""
 
+import contextlib
 import dataclasses
 import itertools
+import time
 from collections.abc import Collection, Sequence
 
 import jax
 import numpy as np
 import torch
+from torch.autograd import profiler
 
 from torch_xlite.compiler import tiers
 from torch_xlite.compiler.graph import Graph
@@ -16,7 +19,9 @@ from torch_xlite.compiler.signature import Entry
 from torch_xlite.graph import modes
 from torch_xlite.graph.store import Failure, Store, stored_as
 from torch_xlite.lowering.checks import PASSED
+from torch_xlite.runtime import observers
 from torch_xlite.runtime.metrics import counts
+from torch_xlite.runtime.observers import Way
 
 
 @dataclasses.dataclass
@@ -27,6 +32,9 @@ class Run:
     graph: Graph
     slots: list[int]
     """The slot that each of the graph's numbers stands for."""
+    way: Way = Way.CACHED
+    seconds: float = 0.0
+    """Spent on getting the program."""
     results: list[list[jax.Array]] = dataclasses.field(default_factory=list)
     """Empty until the program is dispatched, and then its arrays."""
     failed_inputs: dict[int, Failure] | None = None
@@ -48,11 +56,15 @@ class Executor:
         graph, slots = self.graph_of(entries, dead)
         device = self.store.device
         program = tiers.loaded(graph, device)
-        if program is None:
-            if self._restore_dtypes(graph, slots):
-                return self.prepare(entries, dead)
-            program = tiers.obtain(graph, device, must_compile=bool(modes.strict))
-        return Run(program, graph, slots)
+        if program is not None:
+            return Run(program, graph, slots)
+        if self._restore_dtypes(graph, slots):
+            return self.prepare(entries, dead)
+        start, disk_cache_hits = time.perf_counter(), counts.disk_cache_hits
+        program = tiers.obtain(graph, device, must_compile=bool(modes.strict))
+        way = Way.LOADED if counts.disk_cache_hits > disk_cache_hits else Way.COMPILED
+        way = Way.INTERPRETED if program.interpreted else way
+        return Run(program, graph, slots, way, time.perf_counter() - start)
 
     def graph_of(self, entries: Sequence[Entry], dead: Collection[int]) -> tuple[Graph, list[int]]:
         # This runs at every flush, so every loop in it is one of Python's built-in ones.
@@ -69,6 +81,22 @@ class Executor:
 
     def dispatch(self, run: Run, entries: Sequence[Entry]) -> None:
         """Start the program. Donated inputs are gone after this, so `commit` must follow."""
+        if not profiler._is_profiler_enabled:
+            self._start(run, entries)
+            return
+        with observers.span("interpret" if run.program.interpreted else "run"):
+            self._start(run, entries)
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # `settle` raises it.
+                jax.block_until_ready(run.results[0][-1:])
+
+    def announce(self, run: Run, cause: str) -> None:
+        """Tell observers of a committed run. This raises if warnings are errors."""
+        for listener in observers.listeners:
+            listener.on_flush(cause, run.graph, self.store.device, run.way, run.seconds)
+        if not modes.strict:
+            observers.repeats.count(run.way, "a new program")
+
+    def _start(self, run: Run, entries: Sequence[Entry]) -> None:
         program, store = run.program, self.store
         if program.executable is None:
             run.results.append([])

@@ -11,7 +11,9 @@ from torch_xlite.graph.host import stand_ins, without_repeats
 from torch_xlite.graph.tape import tapes
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.schemas import OpOverload
+from torch_xlite.runtime import observers
 from torch_xlite.runtime.metrics import counts
+from torch_xlite.runtime.observers import Way
 
 
 def plan_fallback(call: Call, reason: str = "it has no rule", lasting: bool = True) -> Plan:
@@ -30,6 +32,11 @@ def _fall_back(
     if any(r.alias_info and not r.alias_info.is_write for r in op._schema.returns):
         raise NotImplementedError(f"{op} returns a view, which the CPU cannot give xlite")
 
+    name = str(schemas.functional(op))
+    for listener in observers.listeners:
+        listener.on_fallback(name, reason)
+    observers.repeats.count(Way.FALLBACK, name)
+
     on_host = stand_ins(op, arguments)
     for tensor, stand_in in zip(tensors(arguments), tensors(on_host)):
         if stand_in is not tensor:
@@ -40,8 +47,9 @@ def _fall_back(
             seed.random_(generator=arguments[index])
             on_host[index] = torch.Generator().manual_seed(int(seed))
 
-    returns = schemas.call(op, on_host)
-    counts.fallbacks[str(schemas.functional(op))] += 1
+    with observers.span("fallback"):
+        returns = schemas.call(op, on_host)
+    counts.fallbacks[name] += 1
     results = [
         map_tensors(lambda tensor: tensor.to(device), returns[index])
         if target is None

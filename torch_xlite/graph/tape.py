@@ -17,6 +17,7 @@ from torch_xlite.compiler.signature import Entry, Number, Signature
 from torch_xlite.graph import modes
 from torch_xlite.graph.executor import Executor, Run
 from torch_xlite.graph.store import Store
+from torch_xlite.runtime import observers
 from torch_xlite.runtime.platform import Device, process
 
 # Past this many ops the tape is cut at the next place that repeats, and at twice as many anywhere.
@@ -82,8 +83,8 @@ class Tape:
                 self._written.add(slots[operand.position])
             self.record(signature, slots, words)
 
-    def flush(self) -> None:
-        """Start the pending ops, after the program before them has ended."""
+    def flush(self, cause: str) -> None:
+        """Start the pending ops once the program before has ended. `explain()` shows the cause."""
         with self.lock:
             if self.capture is not None:
                 raise NeedsValues
@@ -96,7 +97,7 @@ class Tape:
                 self._dead.update(_C.drain_dead_slots(self.device.index))
                 self.executor.settle()
                 if self.entries:
-                    self._run()
+                    self._run(cause)
                 self._bury()
             finally:
                 self._flushing = False
@@ -104,14 +105,14 @@ class Tape:
     def synchronize(self) -> None:
         """Run the pending ops and wait for them."""
         with self.lock:
-            self.flush()
+            self.flush("the host waits for the device")
             self.executor.settle()
 
     def read(self, slot: int) -> np.ndarray | None:
         """The slot's value, read-only, or None if it was never written."""
         with self.lock:
             if slot in self._written or slot not in self.store.arrays or self.capture is not None:
-                self.flush()
+                self.flush("a value is read on the host")
             process.refuse_bad_fork()
             self.executor.settle()
             return self.store.download(slot)
@@ -125,7 +126,7 @@ class Tape:
                 self.capture.constants[slot] = host
                 return True
             if self._uploaded_bytes > MAX_UPLOADED_BYTES:
-                self.flush()
+                self.flush("uploads have piled up")
             if slot in self.store.arrays:
                 self.executor.settle()  # Or its failure would be blamed on the new value.
             self._uploaded_bytes += host.nbytes + 1024
@@ -164,9 +165,9 @@ class Tape:
             uses = Counter(entry[0] for entry in self.entries[MAX_OPS // 2 :])
             self._anchor = min(uses, key=lambda s: (uses[s], s is not self._anchor))
         if latest is self._anchor or len(self.entries) >= 2 * MAX_OPS:
-            self.flush()
+            self.flush("the tape is full")
 
-    def _run(self) -> None:
+    def _run(self, cause: str) -> None:
         entries = self.entries[:]  # A finalizer may record more at any time.
         run: Run | None = None
         try:
@@ -182,6 +183,8 @@ class Tape:
                 self._finish(None, entries)
                 raise failure from error
             raise  # Ctrl-C before the dispatch leaves the ops pending.
+        if run.seconds or observers.listeners:
+            self.executor.announce(run, cause)
 
     def _finish(self, run: Run | None, entries: list[Entry]) -> None:
         """Take ops that have run off the tape. Doing so twice is harmless."""
@@ -207,10 +210,10 @@ class Tapes(dict[int, Tape]):
     def __missing__(self, index: int) -> Tape:
         return self.setdefault(index, Tape(Device(index)))
 
-    def flush(self) -> None:
+    def flush(self, cause: str) -> None:
         for tape in list(self.values()):
             if tape.entries:
-                tape.flush()
+                tape.flush(cause)
 
 
 tapes = Tapes()
