@@ -1,0 +1,68 @@
+"""Every entry of PyTorch's module_db against the CPU, in training and in evaluation."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import support
+import torch
+from conformance import oracle, selection
+from conformance.samples import pull_back, tensors_in
+from torch.testing._internal.common_modules import module_db, modules
+from torch.testing._internal.opinfo.core import SampleInput
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def as_entry(module_info):
+    """What the oracle needs of an OpInfo."""
+    return SimpleNamespace(name=module_info.name, decorators=())
+
+
+def build(module_info, case, dtype, training):
+    made, given = case.constructor_input, case.forward_input
+    module = module_info.module_cls(*made.args, **made.kwargs).to(dtype).train(training)
+    if module_info.is_lazy:
+        module(*given.args, **given.kwargs)
+    return module
+
+
+def run(sample):
+    (template, device, dtype), kwargs = sample.args, sample.kwargs
+    module = copy.deepcopy(template).to(device, dtype)
+    results = {"output": module(*sample.input, **kwargs)}
+    if inputs := [x for x in [*tensors_in(sample), *module.parameters()] if x.requires_grad]:
+        results["gradients"] = pull_back(results["output"], inputs)
+    if not module.training:
+        with torch.no_grad():  # Some modules take another path.
+            results["inference"] = module(*sample.input, **kwargs)
+    return {**results, "buffers": list(module.buffers())}
+
+
+class TestModules(support.TestCase):
+    @modules(module_db, allowed_dtypes=selection.float_dtypes())
+    def test_module(self, device, dtype, module_info, training):
+        """Outputs with their layouts, gradients, and running statistics."""
+        cases = module_info.module_inputs_func(module_info, "cpu", dtype, True, training)
+        samples = []
+        for number, case in selection.some(cases, 3, module_info.name, training):
+            # The oracle replaces the device and the dtype.
+            module, given = build(module_info, case, dtype, training), case.forward_input
+            sample = SampleInput(given.args, args=(module, "cpu", dtype), kwargs=given.kwargs)
+            samples.append((number, sample))
+        accepted = oracle.check(as_entry(module_info), dtype, samples, run, device)
+        self.assertEqual(accepted, len(samples))
+
+    @modules([info for info in module_db if info.module_error_inputs_func], [torch.float32])
+    def test_errors(self, device, dtype, module_info, training):
+        errors = module_info.module_error_inputs_func(module_info, device, dtype, False, training)
+        for error in errors:
+            case = error.module_error_input
+            made, given = case.constructor_input, case.forward_input
+            with self.assertRaisesRegex(error.error_type, error.error_regex):
+                module = module_info.module_cls(*made.args, **made.kwargs).to(device)
+                module(*given.args, **given.kwargs)
+                torch.xlite.synchronize()
+
+
+support.instantiate(TestModules, globals())
