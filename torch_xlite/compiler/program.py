@@ -29,6 +29,10 @@ COMPILER_OPTIONS: dict[str, Any] = {
     # Running branches side by side keeps more intermediate values alive, and is no faster.
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
 }
+# XLA would drop optimization barriers before it fuses, and rules need them to end a fusion.
+CPU_OPTIONS = COMPILER_OPTIONS | {
+    "xla_disable_hlo_passes": f"{COMPILER_OPTIONS['xla_disable_hlo_passes']},cse_barrier_expander"
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,8 +56,9 @@ class Program:
 def compile_graph(graph: Graph, device: Device) -> Program:
     program, lowered = lower(graph, device)
     if program.outputs or program.checks:
+        options = CPU_OPTIONS if device.platform == "cpu" else COMPILER_OPTIONS
         with device.settings():
-            program.executable = lowered.compile(COMPILER_OPTIONS).runtime_executable()
+            program.executable = lowered.compile(options).runtime_executable()
         counts.compiles += 1
     return program
 
