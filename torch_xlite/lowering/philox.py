@@ -26,6 +26,25 @@ Words = Sequence[Array]
 LOW = np.uint64(0xFFFFFFFF)
 _MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
 _KEY_STEPS = np.uint64(0x9E3779B9), np.uint64(0xBB67AE85)
+_ROW = 64
+_MANY = 1 << 16
+"""Up to this many elements, a second kernel costs more to compile than it is likely to save."""
+# The normal quantile over its argument, as a polynomial in `t` of `normal`, highest power first.
+# A minimax fit to SciPy's erfcinv, with a relative error of 3e-6.
+_QUANTILE = (
+    -0.000152128705,
+    0.00173938135,
+    -0.00751682557,
+    0.0129727516,
+    0.00410589017,
+    -0.046974767,
+    0.0416151434,
+    0.0789583847,
+    -0.202753425,
+    0.114926524,
+    1.68720746,
+    2.38093901,
+)
 
 
 def philox(counter: Words, key: Words) -> Words:
@@ -43,21 +62,25 @@ def blocks(rng: Stream, shape: tuple[int, ...], turn: Any = 0) -> Words:
     """Each element's four words. An element that needs more takes another turn."""
     position = rng.offset + lax.iota(np.uint64, math.prod(shape)).reshape(shape)
     counter = position, position >> 32, jnp.asarray(turn, np.uint64), jnp.zeros((), np.uint64)
-    return philox(counter, (rng.seed, rng.seed >> 32))
+    seed = jnp.broadcast_to(rng.seed, shape)  # As a scalar it would get a kernel of its own.
+    return philox(counter, (seed, seed >> 32))
 
 
-def once(rng: Stream, draw: Callable[[], Array]) -> Array:
-    """The draw, computed into memory by a kernel of its own.
+def draw(
+    rng: Stream, shape: tuple[int, ...], formula: Callable[[Words], Array], costly: bool = False
+) -> Array:
+    """An elementwise formula of each element's words. It may use no other array but scalars.
 
-    On the CPU, XLA takes integer arithmetic for free. It would repeat Philox in each consumer, and
-    for each element of a broadcast. It drops optimization barriers, but never fuses past a branch.
+    The result is stored. XLA takes integer arithmetic for free, and would otherwise repeat Philox
+    in each consumer and for each element of a broadcast. For a costly formula the words are stored
+    too, or the chain of steps is too long for a CPU to overlap with the next element's.
     """
-
-    def branch() -> Array:
-        like = jax.eval_shape(draw)
-        return lax.cond(rng.seed | 1 != 0, draw, lambda: jnp.zeros(like.shape, like.dtype))
-
-    return lax.platform_dependent(cpu=branch, default=draw)
+    # XLA vectorizes neither short rows nor a long one that its threads cannot share evenly.
+    size = math.prod(shape)
+    words = blocks(rng, (-(-size // _ROW), _ROW))
+    if costly and size > _MANY:
+        words = [lax.optimization_barrier(w.astype(np.uint32)).astype(np.uint64) for w in words]
+    return lax.optimization_barrier(formula(words)).ravel()[:size].reshape(shape)
 
 
 def unit(words: Words, dtype: Any) -> Array:
@@ -73,8 +96,16 @@ def signed_unit(words: Words, dtype: Any) -> Array:
 
 
 def normal(words: Words, dtype: Any) -> Array:
-    """Standard normal, as float32 or float64."""
-    return math.sqrt(2) * lax.erf_inv(signed_unit(words, dtype))
+    """Standard normal, by inversion: of one word as float32, or of two as float64."""
+    if dtype == np.float64:
+        return math.sqrt(2) * lax.erf_inv(signed_unit(words, dtype))
+    # erf_inv would be slower, and could tell only 24 bits apart in the tails, which end at 5.4.
+    word = words[0].astype(np.uint32)
+    tails = ((word >> 1).astype(np.int32).astype(dtype) + 0.5) * 2.0**-31
+    t = jnp.sqrt(3 - jnp.log(tails * (2 - tails))) - 2.5
+    # Two chains of half the length run side by side.
+    odd, even = (functools.reduce(lambda p, c: p * (t * t) + c, _QUANTILE[i::2]) for i in (0, 1))
+    return jnp.where(word & 1 == 0, 1 - tails, tails - 1) * (odd * t + even)
 
 
 def exponential(words: Words, dtype: Any) -> Array:
@@ -95,11 +126,10 @@ def up_to(words: Words, last: Array) -> Array:
     return carry
 
 
+@functools.partial(jax.jit, static_argnames="shape")
 def keep_mask(rng: Stream, shape: tuple[int, ...], p: Any) -> Array:
     """Booleans that are true with probability `p`, a number or an array that broadcasts."""
-
-    def draw() -> Array:
-        limit = jnp.asarray(p, np.float64) * 2.0**32 - 0.5
-        return blocks(rng, shape)[0].astype(np.uint32).astype(np.float64) < limit
-
-    return once(rng, draw)
+    limit = jnp.asarray(p, np.float64) * 2.0**32 - 0.5
+    if limit.ndim:
+        return draw(rng, shape, lambda words: words[0].astype(np.uint32)) < limit
+    return draw(rng, shape, lambda words: words[0] < jnp.ceil(limit).astype(np.uint64))

@@ -27,17 +27,18 @@ def _on_a_corner(op: OpOverload, x: torch.Tensor, *args: Any, **kwargs: Any) -> 
     return x
 
 
-def _fill(rng: Stream, x: Spec, formula: Callable[[philox.Words, np.dtype], Array]) -> Array:
+def _fill(
+    rng: Stream, x: Spec, formula: Callable[[philox.Words, np.dtype], Array], costly: bool = True
+) -> Array:
     """`formula` takes words and float32 or float64. A complex number is two such draws."""
     wide = jnp.finfo(opmath(x.dtype)).dtype
 
-    def draw() -> Array:
-        words = philox.blocks(rng, x.shape)
+    def element(words: philox.Words) -> Array:
         if x.dtype.kind == "c":
             return lax.complex(formula(words[:2], wide), formula(words[2:], wide))
         return convert(formula(words, wide), x.dtype)
 
-    return philox.once(rng, draw)
+    return philox.draw(rng, x.shape, element, costly)
 
 
 @lowers(aten.uniform_, infer=_on_a_corner)
@@ -47,7 +48,7 @@ def uniform(x: Spec, low: Keyed, high: Keyed, *, rng: Stream) -> Array:
         value = philox.unit(words, wide) * (end.astype(wide) - start) + start
         return jnp.minimum(value, lax.nextafter(end, start))  # Rounding must not reach the end.
 
-    return _fill(rng, x, formula)
+    return _fill(rng, x, formula, costly=False)
 
 
 def _standard_normal(words: philox.Words, wide: np.dtype, x: Spec) -> Array:
@@ -99,8 +100,8 @@ def geometric(x: Spec, p: Raw, *, rng: Stream) -> Array:
 def _integers(rng: Stream, x: Spec, first: Array, last: Array) -> Array:
     """Uniform from `first` to `last`, both included and both int64."""
 
-    def draw() -> Array:
-        steps = philox.up_to(philox.blocks(rng, x.shape), (last - first).astype(np.uint64))
+    def element(words: philox.Words) -> Array:
+        steps = philox.up_to(words, (last - first).astype(np.uint64))
         value = convert(first + steps.astype(np.int64), x.dtype)
         if not is_inexact(x.dtype):
             return value
@@ -109,7 +110,7 @@ def _integers(rng: Stream, x: Spec, first: Array, last: Array) -> Array:
         inward = lax.nextafter(value, jnp.where(rounded > last, -infinity, infinity))
         return jnp.where((rounded > last) | (rounded < first), inward, value)
 
-    return philox.once(rng, draw)
+    return philox.draw(rng, x.shape, element)
 
 
 def _largest(dtype: np.dtype) -> int:

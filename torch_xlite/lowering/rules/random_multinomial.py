@@ -34,18 +34,14 @@ def multinomial(weights: Array, count: int, replacement: bool, *, rng: Stream) -
 
 def _by_race(weights: Array, count: int, rng: Stream) -> Array:
     """The first to arrive, where each category waits an exponential time at its weight's rate."""
-
-    def earliness() -> Array:
-        wait = philox.exponential(philox.blocks(rng, weights.shape), weights.dtype)
-        return jnp.log(weights) - jnp.log(wait)
-
-    return lax.top_k(philox.once(rng, earliness), count)[1]
+    wait = functools.partial(philox.exponential, dtype=weights.dtype)
+    log_wait = philox.draw(rng, weights.shape, lambda words: jnp.log(wait(words)), costly=True)
+    return lax.top_k(jnp.log(weights) - log_wait, count)[1]
 
 
 def _by_search(weights: Array, count: int, rng: Stream) -> Array:
     ends = jnp.cumsum(jnp.atleast_2d(weights).astype(np.float64), -1)
-    shape = (len(ends), count)
-    points = philox.once(rng, lambda: philox.unit(philox.blocks(rng, shape), np.float64))
+    points = philox.draw(rng, (len(ends), count), functools.partial(philox.unit, dtype=np.float64))
     search = jax.vmap(functools.partial(jnp.searchsorted, side="right"))
     chosen = search(ends / ends[:, -1:], points)
     return chosen.reshape(*weights.shape[:-1], count)

@@ -5,6 +5,8 @@ is a Feistel network on a grid that has barely more than n cells, with cycle wal
 (Black and Rogaway, "Ciphers with Arbitrary Finite Domains").
 """
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -51,34 +53,47 @@ def _by_sorting(rng: Stream, n: int) -> Array:
 def _by_bijection(rng: Stream, n: int) -> Array:
     columns = 1 << n.bit_length() // 2
     rows = -(-n // columns)
-    keys = philox.once(rng, lambda: philox.blocks(rng, (_ROUNDS, 2))[0].astype(np.uint32))
-    cells = philox.once(rng, lambda: _shuffled_grid(keys, rows, columns))
+    keys = lax.optimization_barrier(philox.blocks(rng, (_ROUNDS, 2))[0].astype(np.uint32))
+    rounds = functools.partial(_feistel, keys, rows, columns)
+    numbers = functools.partial(jnp.arange, dtype=np.uint32 if n < 2**31 else np.uint64)
+
+    # In one kernel, the chain of steps is too long for a CPU to overlap with the next element's.
+    first, second = range(_ROUNDS // 2), range(_ROUNDS // 2, _ROUNDS)
+    halfway = lax.optimization_barrier(rounds(first, numbers(rows * columns).reshape(rows, -1)))
+    cells = lax.optimization_barrier(rounds(second, halfway)).ravel()
     if cells.size == n:
         return cells
 
-    # A value from n up is no index, so it is mapped again until it is one. Fewer than a row of
-    # cells are such steps. Each pass doubles the steps that they have taken.
-    def step(values: Array, spare: Array) -> Array:
-        return jnp.where(values < n, values, jnp.take(spare, values - n, mode="clip"))
+    # The numbers from n up, fewer than a row, are no indices. Where one turns up, it is mapped
+    # again until it is an index. Each leap doubles the steps taken.
+    def leap(_: Array, ends: Array) -> Array:
+        return jnp.where(ends < n, ends, jnp.take(ends, ends - n, mode="clip"))
 
-    passes = (cells.size - n).bit_length()
-    return step(cells[:n], lax.fori_loop(0, passes, lambda _, spare: step(spare, spare), cells[n:]))
-
-
-def _shuffled_grid(keys: Array, rows: int, columns: int) -> Array:
-    """A permutation of the cells' numbers. Rounds rotate each row, then each column."""
-    row, column = (lax.broadcasted_iota(np.uint32, (rows, columns), axis) for axis in (0, 1))
-    for turn in range(0, _ROUNDS, 2):
-        # With xor in place of these additions, every permutation would be even.
-        column = _rotated(column, columns, _hash(row, keys[turn]))
-        row = _rotated(row, rows, _hash(column, keys[turn + 1]))
-    dtype = np.int32 if rows * columns < 2**31 else np.int64
-    return (row.astype(dtype) * columns + column.astype(dtype)).ravel()
+    ends = lax.fori_loop(0, (cells.size - n).bit_length(), leap, cells[n:])
+    places = rounds(reversed(range(_ROUNDS)), n + numbers(cells.size - n), undo=True)
+    return cells.at[places].set(ends, unique_indices=True)[:n]
 
 
-def _rotated(x: Array, size: int, fraction: Array) -> Array:
-    x += (fraction.astype(np.uint64) * size >> 32).astype(np.uint32)
-    return jnp.minimum(x, x - size)  # Modulo, since a negative difference wraps around.
+def _feistel(
+    keys: Array, rows: int, columns: int, rounds: Iterable[int], cells: Array, undo: bool = False
+) -> Array:
+    """Where these rounds take the numbered cells. They rotate each row and each column in turn.
+
+    With xor in place of rotations, every permutation would be even.
+    """
+
+    def rotated(x: Array, size: int, fraction: Array) -> Array:
+        step = (fraction.astype(np.uint64) * size >> 32).astype(np.uint32)
+        x += size - step if undo else step
+        return jnp.minimum(x, x - size)  # Modulo, since a negative difference wraps around.
+
+    row, column = (part.astype(np.uint32) for part in divmod(cells, columns))
+    for index in rounds:
+        if index % 2:
+            row = rotated(row, rows, _hash(column, keys[index]))
+        else:
+            column = rotated(column, columns, _hash(row, keys[index]))
+    return row.astype(cells.dtype) * columns + column
 
 
 def _hash(x: Array, key: Array) -> Array:
