@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 PASSED = np.iinfo(np.int64).min
 """The verdict of a check that held. Any other verdict is the value at fault."""
@@ -40,9 +40,16 @@ def require(ok: Array, message: str, error: type[Exception] = RuntimeError, valu
 
     `{}` in the message stands for the integer `value` at a place where it is false.
     """
-    at_fault = jnp.maximum(jnp.asarray(value, np.int64), PASSED + 1)
-    verdict = jnp.max(jnp.where(ok, PASSED, at_fault), initial=PASSED)
-    _found.get().append((Check(_op.get(), error, message), verdict))
+    least = np.int64(PASSED + 1)
+    at_fault = jnp.where(ok, least, jnp.asarray(value, np.int64))
+    # XLA fuses a reduction of two arrays into one loop. It would store a single array first.
+    held, worst = lax.reduce(
+        (jnp.broadcast_to(ok, at_fault.shape).astype(bool), at_fault),
+        (np.True_, least),
+        lambda a, b: (a[0] & b[0], jnp.maximum(a[1], b[1])),
+        range(at_fault.ndim),
+    )
+    _found.get().append((Check(_op.get(), error, message), jnp.where(held, PASSED, worst)))
 
 
 class Bounds(NamedTuple):
