@@ -27,7 +27,7 @@ def install() -> None:
     select = torch._C.DispatchKey.BackendSelect
     for table, key, kernel, leading in [
         (run_and_save_rng_state.py_kernels, select, _run_and_save, 1),
-        (*_compat.fake_kernel_entry(run_and_save_rng_state), _run_and_save, 1),
+        (*_compat.fake_kernel_entry(run_and_save_rng_state), _fake_save, 1),
         (run_and_save_rng_state.python_key_table, ProxyTorchDispatchMode, _trace_and_save, 2),
         (run_with_rng_state.py_kernels, select, _run_with, 2),
     ]:
@@ -54,6 +54,11 @@ def _for_xlite(ours: Kernel, original: Kernel, leading: int) -> Kernel:
 
 def _run_and_save(device: torch.device, op: Kernel, /, *args: Any, **kwargs: Any) -> Any:
     return get_rng_state(device), op(*args, **kwargs)
+
+
+def _fake_save(device: torch.device, op: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    state = torch.empty(get_rng_state(device).shape, dtype=torch.uint8, device="cpu")
+    return state, op(*args, **kwargs)
 
 
 def _trace_and_save(device: torch.device, mode: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -26,9 +26,11 @@ _ROUNDS = 8
 
 def _infer(op: OpOverload, n: int, **options: Any) -> torch.Tensor:
     """Let the CPU kernel refuse what it would, without having it draw a long permutation."""
-    out = options.pop("out", None)
+    if n < 0:
+        return op(n, **options)
+    out = options.get("out")
     dtype = (options.get("dtype") or torch.int64) if out is None else out.dtype
-    short = aten.randperm.generator(min(n, 2), generator=torch.Generator(), dtype=dtype)
+    short = aten.randperm.generator(0, generator=torch.Generator(), dtype=dtype)
     if n - 1 > (2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max):
         aten.randperm.generator_out(n, generator=torch.Generator(), out=short.resize_(0))
     return short.new_empty(n, device="meta") if out is None else out.resize_(n)
