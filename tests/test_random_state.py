@@ -10,6 +10,7 @@ import numpy as np
 import support
 import torch
 import torch.nn.functional as F
+from scipy import special
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -17,7 +18,7 @@ from torch.testing._internal.common_utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 
-from torch_xlite.lowering.philox import philox
+from torch_xlite.lowering.philox import normal, philox
 
 aten = torch.ops.aten
 EXAMPLE = Path(__file__).parents[1] / "examples" / "resume.py"
@@ -44,10 +45,13 @@ DRAWS = {
     "dirichlet": torch._sample_dirichlet,
     "rrelu": lambda x, **g: torch.rrelu(x, training=True, **g),
     "geometric_": lambda x, **g: x.geometric_(0.5, **g),
-    **{
-        name: getattr(torch.Tensor, name)
-        for name in "uniform_ normal_ random_ bernoulli_ exponential_ cauchy_ log_normal_".split()
-    },
+    "uniform_": torch.Tensor.uniform_,
+    "normal_": torch.Tensor.normal_,
+    "random_": torch.Tensor.random_,
+    "bernoulli_": torch.Tensor.bernoulli_,
+    "exponential_": torch.Tensor.exponential_,
+    "cauchy_": torch.Tensor.cauchy_,
+    "log_normal_": torch.Tensor.log_normal_,
 }
 
 
@@ -231,6 +235,12 @@ class TestStream(support.TestCase):
             drawn.cpu().flatten().tolist(), ((words[0] >> 8) / 2**24).tolist(), atol=0, rtol=0
         )
         self.assertEqual(torch.xlite.get_rng_state(), state_of(seed, offset + 72))
+
+    def test_float32_normals_invert_the_distribution(self, device):
+        words = np.append(0, np.geomspace(1, 2**32 - 1, 5000)).astype(np.uint32)
+        expected = special.ndtri(((words >> 1) + 0.5) / 2**32) * np.where(words & 1, 1, -1)
+        actual = np.float64(normal([words], np.float32))
+        self.assertEqual(actual, expected, atol=1e-7, rtol=4e-6)
 
     def test_golden_values(self, device):
         """Users store states, so a change here breaks the runs that they resume."""

@@ -25,21 +25,19 @@ Kernel = Callable[..., Any]
 
 def install() -> None:
     select = torch._C.DispatchKey.BackendSelect
-    for table, key, kernel, leading in [
-        (run_and_save_rng_state.py_kernels, select, _run_and_save, 1),
-        (*_compat.fake_kernel_entry(run_and_save_rng_state), _fake_save, 1),
-        (run_and_save_rng_state.python_key_table, ProxyTorchDispatchMode, _trace_and_save, 2),
-        (run_with_rng_state.py_kernels, select, _run_with, 2),
-    ]:
-        table[key] = _for_xlite(kernel, table[key], leading)
+    _wrap(run_and_save_rng_state.py_kernels, select, _run_and_save, leading=1)
+    _wrap(*_compat.fake_kernel_entry(run_and_save_rng_state), _fake_save, leading=1)
+    _wrap(run_and_save_rng_state.python_key_table, ProxyTorchDispatchMode, _trace_save, leading=2)
+    _wrap(run_with_rng_state.py_kernels, select, _run_with, leading=2)
     run_and_save_rng_state._dispatch_cache.clear()
     run_with_rng_state._dispatch_cache.clear()
     # It dispatches on its seed, which is usually a CPU tensor.
     torch.library.register_kernel("rngprims::philox_rand", ("cpu", "xlite"), _philox_rand)
 
 
-def _for_xlite(ours: Kernel, original: Kernel, leading: int) -> Kernel:
+def _wrap(table: dict[Any, Kernel], key: Any, ours: Kernel, leading: int) -> None:
     """The random op's own arguments follow the first `leading`. `ours` also takes the device."""
+    original = table[key]
 
     @functools.wraps(original)
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -49,7 +47,7 @@ def _for_xlite(ours: Kernel, original: Kernel, leading: int) -> Kernel:
             ours(device, *args, **kwargs) if device.type == "xlite" else original(*args, **kwargs)
         )
 
-    return kernel
+    table[key] = kernel
 
 
 def _run_and_save(device: torch.device, op: Kernel, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +59,7 @@ def _fake_save(device: torch.device, op: Kernel, /, *args: Any, **kwargs: Any) -
     return state, op(*args, **kwargs)
 
 
-def _trace_and_save(device: torch.device, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _trace_save(device: torch.device, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
     with disable_proxy_modes_tracing():
         result = run_and_save_rng_state(*args, **kwargs)
     proxies = pytree.tree_map(mode.tracer.unwrap_proxy, (args, kwargs))
