@@ -78,6 +78,7 @@ class TestAutocast(TestCase):
                 scaler.scale(loss).backward()
                 scaler.step(optimizer)
                 scaler.update()
+            self.assertEqual(torch.xlite.metrics().compiles, 0)
             return scaler.get_scale(), model[0].weight.cpu()
 
         (expected_scale, expected), (scale, actual) = train("cpu"), train(device)
@@ -85,7 +86,6 @@ class TestAutocast(TestCase):
         self.assertEqual(scale < 2**17, dtype == torch.float16)
         self.assertGreater((actual - filled(nn.Linear(4, 8)).weight).abs().max(), 0.02)
         self.assertEqual(actual, expected, rtol=0, atol=1e-3)
-        self.assertEqual(torch.xlite.metrics().compiles, 0)
 
 
 instantiate(TestAutocast, globals())

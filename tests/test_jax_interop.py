@@ -1,10 +1,12 @@
 """to_jax, from_jax, call_jax and DLPack."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from support import TestCase, instantiate, put, sample
+from support import TestCase, instantiate, put, run_python, sample
 from torch.testing._internal.common_device_type import dtypes
 from torch.xlite import call_jax, from_jax, to_jax
 
@@ -186,6 +188,10 @@ class TestDLPack(TestCase):
         torch.from_dlpack(x).add_(1)
         torch.from_dlpack(torch.to_dlpack(x)).add_(1)
         self.assertEqual(x.tolist(), [2, 2])
+
+
+def test_the_example():
+    assert run_python(Path(__file__).parents[1] / "examples" / "with_jax.py") == "friction 0.300\n"
 
 
 instantiate(TestExchange, globals())

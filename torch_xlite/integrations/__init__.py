@@ -4,6 +4,7 @@ from torch_xlite.integrations import (
     distributed,
     dlpack,
     dynamo,
+    huggingface,
     rng_prims,
     rnn,
     serialization,
@@ -20,3 +21,4 @@ def install() -> None:
     dynamo.install()
     distributed.install()
     serialization.install()
+    huggingface.install()

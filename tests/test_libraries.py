@@ -1,0 +1,159 @@
+"""Transformers, Accelerate and Lightning, on tiny models that need no download."""
+
+import os
+import tempfile
+from unittest import mock
+
+import torch
+from support import TestCase, filled, instantiate, sample
+from torch import nn
+from torch.testing._internal.common_utils import parametrize
+from torch.utils.data import DataLoader
+
+PROMPT = [[3, 14, 15, 9], [2, 6, 5, 3]]
+
+# The libraries take seconds to import, so only the process that runs their tests does it.
+
+
+def language_model():
+    import transformers
+
+    sizes = {"n_layer": 1, "n_head": 2, "n_embd": 8, "n_positions": 16, "vocab_size": 32}
+    plain = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    config = transformers.GPT2Config(**sizes, **plain, bos_token_id=0, eos_token_id=0)
+    return filled(transformers.GPT2LMHeadModel(config)).eval()
+
+
+def generate(model, tokens=2, **options):
+    prompt = torch.tensor(PROMPT, device=model.device)
+    mask = torch.ones_like(prompt)
+    return model.generate(
+        prompt, attention_mask=mask, max_new_tokens=tokens, pad_token_id=0, **options
+    ).tolist()
+
+
+class InFolder(TestCase):
+    def setUp(self):
+        super().setUp()
+        self.folder = self.enterContext(tempfile.TemporaryDirectory())
+
+
+class TestTransformers(InFolder):
+    @parametrize("beams", [1, 2])
+    def test_search(self, device, beams):
+        actual = generate(language_model().to(device), num_beams=beams)
+        self.assertEqual(actual, generate(language_model(), num_beams=beams))
+
+    def test_sampling_follows_the_seed(self, device):
+        model, texts = language_model().to(device), []
+        for seed in (0, 0, 1):
+            torch.manual_seed(seed)
+            texts.append(generate(model, do_sample=True, top_k=20, top_p=0.99, temperature=5.0))
+        self.assertEqual(texts[0], texts[1])
+        self.assertNotEqual(texts[0], texts[2])
+
+    def test_saving_and_loading_keep_every_weight(self, device):
+        model = language_model().to(device)
+        model.save_pretrained(self.folder)
+        for options in ({}, {"device_map": device}):
+            loaded = type(model).from_pretrained(self.folder, **options)
+            self.assertEqual(loaded.device, torch.device(options.get("device_map", "cpu")))
+            self.assertIs(loaded.lm_head.weight, loaded.transformer.wte.weight)
+            self.assertEqual(
+                loaded.cpu().state_dict(), language_model().state_dict(), atol=0, rtol=0
+            )
+
+    def test_a_loaded_model_switches_to_training(self, device):
+        (model := language_model()).save_pretrained(self.folder)
+        self.assertTrue(type(model).from_pretrained(self.folder).to(device).train().training)
+
+    def test_trainer(self, device):
+        import accelerate
+        import transformers
+
+        def train(use_cpu):
+            self.addCleanup(accelerate.state.AcceleratorState._reset_state, True)
+            arguments = transformers.TrainingArguments(
+                self.folder,
+                max_steps=3,
+                learning_rate=0.1,
+                optim="sgd",
+                use_cpu=use_cpu,
+                per_device_train_batch_size=2,
+                disable_tqdm=True,
+            )
+            data = [{"input_ids": tokens, "labels": tokens} for tokens in PROMPT]
+            trainer = transformers.Trainer(language_model(), arguments, train_dataset=data)
+            loss = trainer.train().training_loss
+            self.assertEqual(trainer.model.device.type, "cpu" if use_cpu else "xlite")
+            return loss, trainer.model.cpu().state_dict()
+
+        with mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE=device):
+            actual = train(use_cpu=False)
+        self.assertEqual(actual, train(use_cpu=True))
+
+
+def regression():
+    return filled(nn.Linear(3, 1)), DataLoader(sample(6, 3), batch_size=2)
+
+
+def trained_by_hand():
+    model, batches = regression()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+class TestTrainingLoops(InFolder):
+    def test_accelerate(self, device):
+        import accelerate
+
+        self.addCleanup(accelerate.state.AcceleratorState._reset_state, True)
+        accelerator, (model, batches) = accelerate.Accelerator(), regression()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model, optimizer, batches = accelerator.prepare(model, optimizer, batches)
+        for batch in batches:
+            self.assertTrue(batch.is_xlite)
+            optimizer.zero_grad()
+            accelerator.backward(model(batch).square().mean())
+            optimizer.step()
+        self.assertEqual(model.cpu().state_dict(), trained_by_hand())
+
+    @parametrize("mixed", [False, True])
+    def test_lightning(self, device, mixed):
+        import lightning
+        from lightning.pytorch.plugins import MixedPrecision
+
+        from torch_xlite.integrations.lightning import XliteStrategy
+
+        (model, batches), seen = regression(), set()
+
+        class Module(lightning.LightningModule):
+            def training_step(self, batch):
+                output = self.model(batch)
+                seen.add((output.device, output.dtype))
+                self.log("loss", loss := output.square().mean())
+                return loss
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        module = Module()
+        module.model = model
+        lightning.Trainer(
+            strategy=XliteStrategy(),
+            plugins=[MixedPrecision("bf16-mixed", "xlite")] if mixed else None,
+            max_epochs=1,
+            default_root_dir=self.folder,
+            enable_progress_bar=False,
+        ).fit(module, batches)
+        self.assertEqual(seen, {(torch.device(device), torch.bfloat16 if mixed else torch.float32)})
+        tolerance = {"atol": 2**-7, "rtol": 0} if mixed else {}  # One step of bfloat16 near 1.
+        self.assertEqual(model.cpu().state_dict(), trained_by_hand(), **tolerance)
+
+
+instantiate(TestTransformers, globals())
+instantiate(TestTrainingLoops, globals())
