@@ -45,3 +45,9 @@ def deserialize(code: bytes, device: Any) -> Any:
     if b"lapack_" in code:
         lapack._lapack.initialize()  # JAX does this as it lowers, which a loaded program skips.
     return device.client.deserialize_executable(code, [device])
+
+
+def bind(eqn: Any, operands: Any, changes: dict[str, Any]) -> list[Any]:
+    """The results of a jaxpr's equation on other operands, with some parameters changed."""
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))
+    return results if eqn.primitive.multiple_results else [results]

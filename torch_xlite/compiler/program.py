@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_xlite.compiler import cpu
 from torch_xlite.compiler.bits import fit, reinterpret
 from torch_xlite.compiler.graph import Graph
 from torch_xlite.compiler.trace import Frame
@@ -19,19 +20,15 @@ from torch_xlite.runtime.dtypes import Spec
 from torch_xlite.runtime.metrics import counts
 from torch_xlite.runtime.platform import Device
 
+# The simplifier rewrites x / c, log(exp(x)), mask * nan and more into something else.
+DISABLED_PASSES = ("algsimp",)
 COMPILER_OPTIONS: dict[str, Any] = {
-    # The simplifier rewrites x / c, log(exp(x)), mask * nan and more into something else.
-    "xla_disable_hlo_passes": "algsimp",
     # Or a bfloat16 result would skip its rounding.
     "xla_allow_excess_precision": False,
     # YNNPACK's max and min lose NaNs, so it gets only matrix products.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     # Running branches side by side keeps more intermediate values alive, and is no faster.
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
-}
-# XLA would drop optimization barriers before it fuses, and rules need them to end a fusion.
-CPU_OPTIONS = COMPILER_OPTIONS | {
-    "xla_disable_hlo_passes": f"{COMPILER_OPTIONS['xla_disable_hlo_passes']},cse_barrier_expander"
 }
 
 
@@ -56,7 +53,8 @@ class Program:
 def compile_graph(graph: Graph, device: Device) -> Program:
     program, lowered = lower(graph, device)
     if program.outputs or program.checks:
-        options = CPU_OPTIONS if device.platform == "cpu" else COMPILER_OPTIONS
+        disabled = [*DISABLED_PASSES, *(cpu.DISABLED_PASSES if device.platform == "cpu" else ())]
+        options = {**COMPILER_OPTIONS, "xla_disable_hlo_passes": ",".join(disabled)}
         with device.settings():
             program.executable = lowered.compile(options).runtime_executable()
         counts.compiles += 1
@@ -77,15 +75,19 @@ def lower(graph: Graph, device: Device) -> tuple[Program, jax.stages.Lowered]:
     specs = [stored[slot] for slot in inputs]
     if words := sum(signature.words for signature in graph.signatures):
         specs.append(Spec((words,), np.dtype(np.int64)))
+    arguments = [jax.ShapeDtypeStruct(*spec) for spec in specs]
+    function = functools.partial(_trace, graph, program)
     with device.settings():
-        function = jax.jit(
-            functools.partial(_trace, graph, program),
+        if device.platform == "cpu":
+            function = functools.partial(cpu.run, jax.make_jaxpr(function)(*arguments))
+        jitted = jax.jit(
+            function,
             in_shardings=device.sharding,
             out_shardings=device.sharding,
             donate_argnums=range(len(donors)),
             keep_unused=True,
         )
-        return program, function.lower(*(jax.ShapeDtypeStruct(*spec) for spec in specs))
+        return program, jitted.lower(*arguments)
 
 
 def _donors(graph: Graph, results: dict[int, Spec]) -> dict[int, int]:

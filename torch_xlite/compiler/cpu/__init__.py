@@ -1,0 +1,35 @@
+"""Restates a traced program in the forms that XLA's CPU backend makes fast kernels of.
+
+Rules stay portable, and what is known of this one backend stands here. No pass changes what is
+computed, apart from the order of the terms of a sum.
+"""
+
+from typing import Any
+
+from jax import Array, lax
+from jax.extend import core
+
+from torch_xlite.compiler.cpu import dots, fusion, reductions
+from torch_xlite.compiler.cpu.nodes import flatten
+
+DISABLED_PASSES = (
+    "cse_barrier_expander",  # It drops the barriers that keep a value from being recomputed.
+    "tree_reduction_rewriter",  # `reductions` does its job, in kernels that fuse and vectorize.
+)
+
+
+def run(program: core.ClosedJaxpr, *arguments: Array) -> list[Array]:
+    """Trace the program again, in its faster form."""
+    nodes, results = flatten(program, arguments)
+    kept = fusion.values_to_keep(nodes, results)
+    for node in nodes:
+        outputs: Any
+        if node.name == "dot_general":
+            outputs = [dots.emit(node)]
+        elif node.name in reductions.NAMES:
+            outputs = [reductions.emit(node)]
+        else:
+            outputs = node.bind(*(value.array for value in node.inputs))
+        for value, array in zip(node.outputs, outputs):
+            value.array = lax.optimization_barrier(array) if value in kept else array
+    return [value.array for value in results]

@@ -1,0 +1,74 @@
+"""A traced program as one flat list of operations."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+
+from torch_xlite import _compat
+
+# The primitives that only call another program, and the parameter that holds it.
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    aval: Any
+    producer: "Node | None" = None
+    array: Any = None
+    """What stands for the value in the new trace, once its producer has been emitted."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.aval.shape)
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    eqn: Any
+    inputs: list[Value]
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    def bind(self, *arrays: Any, **changes: Any) -> Sequence[Any]:
+        """Emit the operation on these arrays, with some of its parameters changed."""
+        return _compat.bind(self.eqn, arrays, changes)
+
+
+def flatten(program: core.ClosedJaxpr, arguments: Sequence[Any]) -> tuple[list[Node], list[Value]]:
+    """The operations that the results depend on, with calls inlined, and the results."""
+    nodes: list[Node] = []
+    inputs = [Value(var.aval, array=array) for var, array in zip(program.jaxpr.invars, arguments)]
+    results = _inline(program, inputs, nodes)
+    needed, live = set(results), []
+    for node in reversed(nodes):
+        if node.eqn.effects or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            live.append(node)
+    return live[::-1], results
+
+
+def _inline(program: core.ClosedJaxpr, inputs: list[Value], nodes: list[Node]) -> list[Value]:
+    jaxpr = program.jaxpr
+    values = dict(zip(jaxpr.invars, inputs))
+    values.update(
+        (var, Value(var.aval, array=x)) for var, x in zip(jaxpr.constvars, program.consts)
+    )
+
+    def read(atom: Any) -> Value:
+        return Value(atom.aval, array=atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        node = Node(eqn, [read(atom) for atom in eqn.invars])
+        if node.name in _CALLS:
+            node.outputs = _inline(eqn.params[_CALLS[node.name]], node.inputs, nodes)
+        else:
+            node.outputs = [Value(var.aval, node) for var in eqn.outvars]
+            nodes.append(node)
+        values.update(zip(eqn.outvars, node.outputs))
+    return [read(atom) for atom in jaxpr.outvars]
