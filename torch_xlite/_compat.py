@@ -1,5 +1,6 @@
 """Every private PyTorch or JAX name that differs between versions."""
 
+import functools
 from types import CodeType
 from typing import Any
 
@@ -14,9 +15,12 @@ def jax_has_started() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
+_aval = functools.lru_cache(maxsize=4096)(jax.core.ShapedArray)
+
+
 def put(host: np.ndarray, sharding: jax.sharding.Sharding, device: Any) -> jax.Array:
     """`jax.device_put` at an eighth of the cost, and at full width whatever the user's settings."""
-    aval = jax.core.ShapedArray(host.shape, host.dtype)
+    aval = _aval(host.shape, host.dtype)
     array: Any = xla_client.batched_device_put(aval, sharding, [host], [device], enable_x64=True)
     return array
 

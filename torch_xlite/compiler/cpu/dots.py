@@ -1,9 +1,11 @@
 """Matrix products in the forms that XLA gives to YNNPACK, which is twice as fast as Eigen.
 
-That needs the left operand's rows to be contiguous along the contraction, and for bfloat16 the
-right operand's to be contiguous across it. The product of the transposes, swapped, is the
-transposed product; whichever of the two forms moves fewer elements is taken.
+That needs the left operand's rows to be contiguous along the contraction. The product of the
+transposes, swapped, is the transposed product; whichever of the two forms moves fewer elements is
+taken.
 """
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -22,39 +24,60 @@ def emit(node: Node) -> Array:
     if not (plain and tuple(left_batch) == tuple(right_batch) == batch):
         return node.bind(left.array, right.array)[0]
 
-    (a, a_along), (b, b_along) = _stored(left, left_axes[0]), _stored(right, right_axes[0])
-    rows, columns = node.outputs[0].aval.shape[-2:]
-    if min(rows, columns) == 1:
+    a, b = _Matrices.of(left, left_axes[0]), _Matrices.of(right, right_axes[0])
+    result = node.outputs[0]
+    if min(result.aval.shape[-2:]) == 1 and a.array.dtype.itemsize >= 4:
         return node.bind(left.array, right.array)[0]
-
-    def moved(a: Array, a_along: bool, b: Array, b_along: bool, rows: int) -> float:
-        repacked = b_along and (b.dtype.itemsize < 4 or rows <= FEW_ROWS)
-        return a.size * (not a_along) + b.size * repacked
-
-    def product(a: Array, a_along: bool, b: Array, b_along: bool) -> Array:
-        a = a if a_along else _transposed(a)
-        if b_along and b.dtype.itemsize < 4:
-            b, b_along = _transposed(b), False
-        contracted = (a.ndim - 1,), (a.ndim - 2 + b_along,)
-        return node.bind(a, b, dimension_numbers=(contracted, (batch, batch)))[0]
-
-    swapped = moved(b, b_along, a, a_along, columns) + node.outputs[0].size
-    if swapped < moved(a, a_along, b, b_along, rows):
-        return product(b, b_along, a, a_along).mT
-    return product(a, a_along, b, b_along)
+    if _moved(b, a) + result.size < _moved(a, b):
+        return _product(node, b, a).mT
+    return _product(node, a, b)
 
 
-def _stored(value: Value, contracted: int) -> tuple[Array, bool]:
-    """The matrices as they lie in memory, and whether their rows run along the contraction."""
-    ndim = value.aval.ndim
-    along = contracted == ndim - 1
-    swap = (*range(ndim - 2), ndim - 1, ndim - 2)
-    while (node := value.producer) and node.name == "transpose":
-        if tuple(node.eqn.params["permutation"]) != swap:
-            break
-        value, along = node.inputs[0], not along
-    return jnp.asarray(value.array), along
+class _Matrices(NamedTuple):
+    """An operand as it lies in memory."""
+
+    array: Array
+    along: bool
+    """Whether its rows run along the contraction."""
+    computed: bool
+
+    @classmethod
+    def of(cls, value: Value, contracted: int) -> "_Matrices":
+        ndim = value.aval.ndim
+        along = contracted == ndim - 1
+        swap = (*range(ndim - 2), ndim - 1, ndim - 2)
+        while (node := value.producer) and node.name == "transpose":
+            if tuple(node.eqn.params["permutation"]) != swap:
+                break
+            value, along = node.inputs[0], not along
+        return cls(jnp.asarray(value.array), along, value.producer is not None)
+
+    @property
+    def free(self) -> int:
+        """The size of the axis that is not contracted."""
+        return self.array.shape[-2 if self.along else -1]
 
 
-def _transposed(x: Array) -> Array:
-    return lax.optimization_barrier(x.mT)  # Or XLA would fold it back into the product.
+def _moved(a: _Matrices, b: _Matrices) -> int:
+    """The elements that the product of these must transpose."""
+    return a.array.size * (not a.along) + b.array.size * (b.along and a.free <= FEW_ROWS)
+
+
+def _product(node: Node, a: _Matrices, b: _Matrices) -> Array:
+    ndim, half = a.array.ndim, a.array.dtype.itemsize < 4
+    left, right = a.array if a.along else a.array.mT, b.array
+    if half:  # A vector would go to Eigen, after both operands were widened in memory.
+        left = left if a.free > 1 else jnp.concatenate([left] * 2, -2)
+        right = right if b.free > 1 else jnp.concatenate([right] * 2, -1 - b.along)
+    if not a.along or (half and a.computed):
+        left = _row_major(left)
+    if half and b.computed:
+        right = _row_major(right)
+    batch = tuple(range(ndim - 2))
+    numbers = ((ndim - 1,), (ndim - 2 + b.along,)), (batch, batch)
+    return node.bind(left, right, dimension_numbers=numbers)[0][..., : a.free, : b.free]
+
+
+def _row_major(x: Array) -> Array:
+    """Hide that the array was transposed, or XLA folds that into the product and calls Eigen."""
+    return lax.optimization_barrier(x.ravel()).reshape(x.shape)

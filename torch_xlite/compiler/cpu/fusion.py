@@ -43,6 +43,9 @@ def values_to_keep(nodes: list[Node], results: list[Value]) -> set[Value]:
     for node in nodes:
         if node.name in ("reduce_max", "reduce_min") and _is_masked(node.inputs[0]):
             kept.add(node.inputs[0])
+        if node.name == "dynamic_update_slice" and node.inputs[1].size >= MIN_SIZE:
+            # It works in place on one thread, so XLA would first copy out each slice that it reads.
+            kept.add(node.inputs[1])
         if node.name not in _FUSED:
             continue
         (value,) = node.outputs
@@ -53,7 +56,7 @@ def values_to_keep(nodes: list[Node], results: list[Value]) -> set[Value]:
             kept.add(value)
         else:
             costs[value] = _Cost(arrays, operations)
-    return kept
+    return {value for value in kept if value.producer}
 
 
 def _is_masked(value: Value) -> bool:

@@ -8,13 +8,11 @@ reduction over the threads, and keep rounding errors small.
 import math
 from collections.abc import Callable
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from torch_xlite.compiler.cpu.nodes import Node
-
-NAMES = frozenset(
-    {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"}
-)
 
 MAX_RUN = 4096
 """The adjacent elements that one stage reduces."""
@@ -31,38 +29,53 @@ _JOIN: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
+_SEARCHES = {"argmax": "reduce_max", "argmin": "reduce_min"}
+NAMES = frozenset({*_JOIN, *_SEARCHES})
+
+
 def emit(node: Node) -> Array:
-    x, axes = node.inputs[0].array, set(node.eqn.params["axes"])
+    x, axes = jnp.asarray(node.inputs[0].array), tuple(node.eqn.params["axes"])
     if math.prod(x.shape[axis] for axis in axes) <= MAX_ROWS or x.size == 0:
         return node.bind(x)[0]
-    # Innermost first, and adjacent axes as one.
-    while axes:
-        last = first = max(axes)
-        while first - 1 in axes:
-            first -= 1
-        axes -= set(range(first, last + 1))
-        x = _reduce(node, x, first, last + 1)
-        x = lax.optimization_barrier(x) if axes else x
-    return x
+    if node.name in _SEARCHES:
+        return _search(_SEARCHES[node.name], x, axes[0]).astype(node.outputs[0].aval.dtype)
+    return _reduce(node.name, x, set(axes))
 
 
-def _reduce(node: Node, x: Array, first: int, end: int) -> Array:
-    """Reduce the axes from `first` to before `end`."""
-    before, after = x.shape[:first], x.shape[end:]
-    limit, length = MAX_RUN if math.prod(after) == 1 else MAX_ROWS, math.prod(x.shape[first:end])
+def _search(name: str, x: Array, axis: int) -> Array:
+    """The first place of the extreme. XLA does not vectorize a reduction of pairs."""
+    x = lax.optimization_barrier(x)  # Computed twice, it might not equal its own extreme.
+    extreme = lax.expand_dims(_reduce(name, x, {axis}), [axis])
+    places = lax.broadcasted_iota(np.int32 if x.shape[axis] < 2**31 else np.int64, x.shape, axis)
+    return _reduce(
+        "reduce_min", jnp.where((x == extreme) | (x != x), places, x.shape[axis]), {axis}
+    )
+
+
+def _reduce(name: str, x: Array, axes: set[int]) -> Array:
+    """Innermost axes first, and adjacent axes as one."""
+    last = first = max(axes)
+    while first - 1 in axes:
+        first -= 1
+    x = _reduce_adjacent(name, x, first, last + 1)
+    rest = axes - set(range(first, last + 1))
+    return _reduce(name, lax.optimization_barrier(x), rest) if rest else x
+
+
+def _reduce_adjacent(name: str, x: Array, first: int, end: int) -> Array:
+    stage = getattr(lax, name)
+    before, length, after = x.shape[:first], math.prod(x.shape[first:end]), x.shape[end:]
+    limit = MAX_RUN if math.prod(after) == 1 else MAX_ROWS
     if length <= limit:
-        return node.bind(x, axes=tuple(range(first, end)))[0]
+        return stage(x, tuple(range(first, end)))
 
-    # A group size that divides the length needs no slices, and so lets the operand fuse.
+    # A group size that divides the length leaves no rest, which would take a kernel of its own.
     group = next((n for n in range(limit, limit // 4, -1) if length % n == 0), limit)
     whole = length // group * group
     x = lax.reshape(x, (*before, length, *after))
-    groups = lax.reshape(
-        lax.slice_in_dim(x, 0, whole, axis=first), (*before, whole // group, group, *after)
-    )
-    partial = lax.optimization_barrier(node.bind(groups, axes=(first + 1,))[0])
-    result = _reduce(node, partial, first, first + 1)
-    if whole < length:
-        rest = node.bind(lax.slice_in_dim(x, whole, length, axis=first), axes=(first,))[0]
-        result = _JOIN[node.name](result, rest)
-    return result
+    groups = lax.slice_in_dim(x, 0, whole, axis=first).reshape(*before, -1, group, *after)
+    partial = lax.optimization_barrier(stage(groups, (first + 1,)))
+    result = _reduce_adjacent(name, partial, first, first + 1)
+    if whole == length:
+        return result
+    return _JOIN[name](result, stage(lax.slice_in_dim(x, whole, length, axis=first), (first,)))

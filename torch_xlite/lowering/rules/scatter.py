@@ -106,7 +106,11 @@ def _fill_bounds(x: Any, dim: int, index: Any, _: Any) -> list[Bounds]:
 @lowers(aten.index_copy, bounds=_copy_bounds)
 @lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, bounds=_fill_bounds)
 def index_copy(x: Array, dim: int, index: Raw, source: Raw) -> Array:
-    return index_reduce(x, dim, index, convert(source, x.dtype), None)
+    source = convert(source, x.dtype)
+    if index.size == 1 and x.size and source.ndim == x.ndim > 0:
+        # One step of a decoder's cache. A scatter would transpose the whole cache, twice.
+        return lax.dynamic_update_slice_in_dim(x, source, index.reshape(()), dim % x.ndim)
+    return index_reduce(x, dim, index, source, None)
 
 
 @lowers(aten.put, bounds=flat_bounds)
