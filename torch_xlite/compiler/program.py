@@ -80,13 +80,7 @@ def lower(graph: Graph, device: Device) -> tuple[Program, jax.stages.Lowered]:
     with device.settings():
         if device.platform == "cpu":
             function = functools.partial(cpu.run, jax.make_jaxpr(function)(*arguments))
-        jitted = jax.jit(
-            function,
-            in_shardings=device.sharding,
-            out_shardings=device.sharding,
-            donate_argnums=range(len(donors)),
-            keep_unused=True,
-        )
+        jitted = jax.jit(function, donate_argnums=range(len(donors)), keep_unused=True)
         return program, jitted.lower(*arguments)
 
 

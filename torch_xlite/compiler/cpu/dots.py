@@ -26,7 +26,7 @@ def emit(node: Node) -> Array:
 
     a, b = _Matrices.of(left, left_axes[0]), _Matrices.of(right, right_axes[0])
     result = node.outputs[0]
-    if min(result.aval.shape[-2:]) == 1 and a.array.dtype.itemsize >= 4:
+    if not batch and 1 in result.aval.shape and a.array.dtype.itemsize >= 4:
         return node.bind(left.array, right.array)[0]
     if _moved(b, a) + result.size < _moved(a, b):
         return _product(node, b, a).mT
@@ -60,7 +60,8 @@ class _Matrices(NamedTuple):
 
 def _moved(a: _Matrices, b: _Matrices) -> int:
     """The elements that the product of these must transpose."""
-    return a.array.size * (not a.along) + b.array.size * (b.along and a.free <= FEW_ROWS)
+    repacked = b.along and (a.free <= FEW_ROWS or b.array.ndim > 2)  # XLA does so for any batch.
+    return a.array.size * (not a.along) + b.array.size * repacked
 
 
 def _product(node: Node, a: _Matrices, b: _Matrices) -> Array:

@@ -46,6 +46,8 @@ def values_to_keep(nodes: list[Node], results: list[Value]) -> set[Value]:
         if node.name == "dynamic_update_slice" and node.inputs[1].size >= MIN_SIZE:
             # It works in place on one thread, so XLA would first copy out each slice that it reads.
             kept.add(node.inputs[1])
+        if node.name == "dynamic_update_slice" and node.outputs[0].size >= MIN_SIZE:
+            kept.add(node.outputs[0])  # Fused into a reader, it would need a copy to work on.
         if node.name not in _FUSED:
             continue
         (value,) = node.outputs

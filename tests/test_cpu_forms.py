@@ -1,0 +1,66 @@
+"""The forms that programs are given for XLA's CPU backend, at sizes where those apply."""
+
+import torch
+from support import TestCase, instantiate, sample
+from torch.testing._internal.common_device_type import dtypes
+from torch.testing._internal.common_utils import parametrize
+
+NAN = float("nan")
+
+
+def whole_numbers(*shape, seed=0, dtype=torch.float32):
+    """Values whose sums are exact in any order."""
+    return (2 * sample(*shape, seed=seed)).round().to(dtype)
+
+
+class TestCpuForms(TestCase):
+    @parametrize("shape", [(3, 9001), (9001, 3), (67, 5, 131), (2, 64, 3, 4200)])
+    def test_reductions_in_stages(self, device, shape):
+        def run(x):
+            everything = x.sum(), x.amax(), (x > -7).all()
+            ends = x.sum((0, -1)), x.amin((0, -1), keepdim=True)
+            return everything, ends, [(x.sum(d), x.argmax(d), x.argmin(d)) for d in (0, 1, -1)]
+
+        self.assertMatchesCpu(run, device, whole_numbers(*shape), rtol=0, atol=0)
+
+    def test_long_sums_stay_accurate(self, device):
+        x = torch.full((2_000_003, 2), 0.1)
+        sums = x.to(device).sum(), x.to(device).sum(0)
+        self.assertEqual(sums, (x.double().sum().float(), x.double().sum(0).float()))
+
+    @parametrize("place", [0, 5000, 9000])
+    def test_one_nan_among_many_wins(self, device, place):
+        x = torch.ones(2, 9001)
+        x[1, place] = x[1, 9000] = NAN
+
+        def run(x):
+            columns = x.t().contiguous()
+            return x.max(), x.amin(1), x.argmax(1), x.argmin(1), columns.max(0), x.softmax(1)
+
+        self.assertMatchesCpu(run, device, x)
+
+    @parametrize("sizes", [(1, 70, 90), (90, 70, 1), (4, 70, 90), (90, 40, 50), (40, 300, 90)])
+    @parametrize("batch", [(), (3,)])
+    @dtypes(torch.float32, torch.bfloat16)
+    def test_products_of_every_orientation(self, device, dtype, sizes, batch):
+        def run(a, b):
+            lefts, rights = (a, a.mT.contiguous().mT), (b, b.mT.contiguous().mT)
+            return [left @ right for left in lefts for right in rights]
+
+        rows, inner, columns = sizes
+        a = whole_numbers(*batch, rows, inner, dtype=dtype)
+        b = whole_numbers(*batch, inner, columns, seed=1, dtype=dtype)
+        self.assertMatchesCpu(run, device, a, b, rtol=0, atol=0)
+
+    def test_a_window_that_is_read_as_it_is_written(self, device):
+        def run(u, cache):
+            for step in range(3):
+                u[1:-1, 1:-1] = u[:-2, 1:-1] + u[2:, 1:-1] - u[1:-1, :-2]
+                cache.index_copy_(1, torch.tensor([step], device=u.device), u[:8, None])
+            return u, cache, cache @ u
+
+        u, cache = whole_numbers(64, 64), torch.zeros(8, 5, 64)
+        self.assertMatchesCpu(run, device, u, cache, rtol=0, atol=0)
+
+
+instantiate(TestCpuForms, globals())
