@@ -1,14 +1,19 @@
 """What the tests share."""
 
+import contextlib
+import math
 import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import torch
 from torch.testing._internal import common_utils
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.utils import _pytree as pytree
+
+from torch_xlite.compiler import tiers
 
 
 class TestCase(common_utils.TestCase):
@@ -30,6 +35,15 @@ class TestCase(common_utils.TestCase):
             if isinstance(leaf, torch.Tensor):
                 self.assertEqual(leaf.device.type, torch.device(device).type)
         self.assertEqual(put(actual, "cpu"), expected, **tolerance)
+
+
+@contextlib.contextmanager
+def op_by_op():
+    """Outside strict(), run every tape as one whose shapes never settle."""
+    tiers.forget()
+    with mock.patch.object(tiers, "COMPILE_COST", math.inf):
+        yield
+    assert torch.xlite.metrics().interpreted > 0
 
 
 def instantiate(test_class, scope):

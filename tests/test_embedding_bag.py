@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from support import TestCase, filled, instantiate, sample
+from support import TestCase, filled, instantiate, op_by_op, sample
 from torch import nn
 from torch.testing._internal.common_utils import parametrize
 
@@ -19,15 +19,6 @@ class TestEmbeddingBag(TestCase):
         table[0], table[4, 0] = table[1], torch.nan
         indices, offsets = torch.tensor([1, 0, 2, 2, 4, 3, 3, 4]), torch.tensor([0, 0, 3, 4, 6, 8])
         self.assertMatchesCpu(run, device, table.requires_grad_(), indices, offsets)
-
-    def test_gradient_scaled_by_frequency(self, device):
-        # The CPU's bags divide by the count of another index, so its embedding is the reference.
-        table, indices = sample(5, 3).requires_grad_(), torch.tensor([[4, 4, 1], [4, 0, 1]])
-        F.embedding(indices, table, scale_grad_by_freq=True).sum(1).square().sum().backward()
-        ours = table.detach().to(device).requires_grad_()
-        bags = F.embedding_bag(indices.to(device), ours, scale_grad_by_freq=True, mode="sum")
-        bags.square().sum().backward()
-        self.assertEqual(ours.grad, table.grad)
 
     def test_bad_indices_and_offsets(self, device):
         for indices, offsets, message in (
@@ -61,4 +52,20 @@ class TestEmbeddingBag(TestCase):
         self.assertMatchesCpu(run, device, sample(2, 3))
 
 
+class TestEmbeddingBagInBothTiers(TestCase):
+    strict = False
+
+    @parametrize("tier", [torch.xlite.strict, op_by_op], name_fn=lambda tier: tier.__name__)
+    def test_gradient_scaled_by_frequency(self, device, tier):
+        # The CPU's bags divide by the count of another index, so its embedding is the reference.
+        table, indices = sample(5, 3).requires_grad_(), torch.tensor([[4, 4, 1], [4, 0, 1]])
+        F.embedding(indices, table, scale_grad_by_freq=True).sum(1).square().sum().backward()
+        ours = table.detach().to(device).requires_grad_()
+        with tier():
+            bags = F.embedding_bag(indices.to(device), ours, scale_grad_by_freq=True, mode="sum")
+            bags.square().sum().backward()
+            self.assertEqual(ours.grad, table.grad)
+
+
 instantiate(TestEmbeddingBag, globals())
+instantiate(TestEmbeddingBagInBothTiers, globals())

@@ -1,8 +1,10 @@
 """Bad targets and edge cases of the losses. PyTorch's own samples cover the usual ones."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
-from support import TestCase, instantiate, sample
+from support import TestCase, instantiate, op_by_op, put, sample
 from torch.testing._internal.common_utils import parametrize
 
 BAD_TARGETS = {
@@ -20,6 +22,13 @@ BAD_TARGETS = {
 }
 
 
+def check_bad_target(test, device, loss):
+    function, message = BAD_TARGETS[loss]
+    bad = torch.tensor([[3, 0, 0], [1, 0, 0]], device=device)
+    with test.assertRaisesRegex(RuntimeError, message):
+        function(sample(2, 3).to(device), bad + 0).item()
+
+
 def ctc_with_gradient(x, targets, steps, lengths, **options):
     losses = F.ctc_loss(x, targets, steps, lengths, reduction="none", **options)
     return losses, torch.autograd.grad(losses, x, torch.ones_like(losses))
@@ -28,10 +37,7 @@ def ctc_with_gradient(x, targets, steps, lengths, **options):
 class TestLosses(TestCase):
     @parametrize("loss", BAD_TARGETS)
     def test_bad_target(self, device, loss):
-        function, message = BAD_TARGETS[loss]
-        bad = torch.tensor([[3, 0, 0], [1, 0, 0]], device=device)
-        with self.assertRaisesRegex(RuntimeError, message):
-            function(sample(2, 3).to(device), bad + 0).item()
+        check_bad_target(self, device, loss)
 
     @parametrize("zero_infinity", [False, True])
     def test_ctc_of_repeated_empty_and_impossible_targets(self, device, zero_infinity):
@@ -59,4 +65,26 @@ class TestLosses(TestCase):
                 F.ctc_loss(x, targets, *lengths)
 
 
+class TestLossesOpByOp(TestCase):
+    strict = False
+
+    def test_either_pass_of_ctc(self, device):
+        x = sample(6, 2, 4).log_softmax(2).requires_grad_()
+        arguments = torch.tensor([1, 2, 3, 2, 2]), [6, 5], [3, 2]
+        expected = torch.autograd.grad(F.ctc_loss(x, *arguments), x)
+        for forward, backward in itertools.permutations([op_by_op, torch.xlite.strict]):
+            ours = put(x, device)
+            with forward():
+                loss = F.ctc_loss(ours, *put(arguments, device))
+                torch.xlite.synchronize()
+            with backward():
+                self.assertEqual(torch.autograd.grad(loss, ours), expected)
+
+    @parametrize("loss", BAD_TARGETS)
+    def test_bad_target(self, device, loss):
+        with op_by_op():
+            check_bad_target(self, device, loss)
+
+
 instantiate(TestLosses, globals())
+instantiate(TestLossesOpByOp, globals())

@@ -1,7 +1,7 @@
 """Foreach ops, fused steps and loss scaling, where PyTorch's databases do not reach."""
 
 import torch
-from support import TestCase, instantiate, sample
+from support import TestCase, instantiate, op_by_op, sample
 from torch import nn, optim
 from torch.testing._internal.common_utils import parametrize
 
@@ -137,5 +137,25 @@ class TestSteps(TestCase):
             optimizer.step()
 
 
+class TestStepsOpByOp(TestCase):
+    strict = False
+
+    @parametrize("form", ["foreach", "fused"])
+    def test_step_compiles_nothing(self, device, form):
+        def run(*starts):
+            weights = [nn.Parameter(start) for start in starts]
+            optimizer = optim.AdamW(weights, lr=0.1, **{form: True})
+            for _ in range(2):
+                sum(w.square().sum() for w in weights).backward()
+                nn.utils.clip_grad_norm_(weights, 0.5)
+                optimizer.step()
+            return weights
+
+        with op_by_op():
+            self.assertMatchesCpu(run, device, sample(3), sample(2, 4, seed=1))
+        self.assertEqual(torch.xlite.metrics().compiles, 0)
+
+
+instantiate(TestStepsOpByOp, globals())
 instantiate(TestForeach, globals())
 instantiate(TestSteps, globals())

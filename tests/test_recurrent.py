@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from support import TestCase, filled, instantiate, sample
+from support import TestCase, filled, instantiate, op_by_op, sample
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing._internal.common_utils import parametrize
@@ -118,4 +118,17 @@ class TestRecurrent(TestCase):
             layer(x, x.new_zeros(1, 2, 4, dtype=torch.float64))
 
 
+class TestRecurrentOpByOp(TestCase):
+    strict = False
+
+    def test_layer_and_cell(self, device):
+        def run(x):
+            layers = filled(nn.ModuleList([nn.LSTM(3, 4), nn.GRUCell(4, 2)])).to(x.device)
+            return with_gradients(layers[1](layers[0](x)[0][-1]), layers, x)
+
+        with op_by_op():
+            self.assertMatchesCpu(run, device, sample(4, 2, 3).requires_grad_())
+
+
 instantiate(TestRecurrent, globals())
+instantiate(TestRecurrentOpByOp, globals())

@@ -98,7 +98,7 @@ class Foreach:
             each = zip(commons, outs, self._split(arguments), strict=True)
             return ([rule.apply(taken, dtype, (out,), a, None)[0] for dtype, out, a in each],)
 
-        return draft.plan(draft.description(commons), lambda: apply)
+        return draft.plan(draft.description(commons), lambda: apply, host=self.op)
 
     def _split(self, arguments: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
         """The arguments of each element's call."""

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_xlite.lowering.checks import require
+from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.registry import Keyed, Raw, decomposes, lowers
 from torch_xlite.runtime.dtypes import Spec
 
 aten = torch.ops.aten
 
-# Joined targets do not show their longest, so the number of states grows in steps of this.
+# Room for the longest target is rounded up to a multiple of this, so that few shapes occur.
 _ROUNDING = 32
 
 
@@ -27,9 +27,24 @@ def _infer(op: Any, log_probs: Any, targets: Any, steps: Any, lengths: Any, *res
     # One step of each sequence makes all the checks.
     first = [min(count, 1) if count <= len(log_probs) else count for count in steps]
     loss, alpha = op(log_probs, targets, first, lengths, *rest)
-    longest = -(-max(lengths, default=0) // _ROUNDING) * _ROUNDING
-    states = 2 * min(longest, targets.shape[-1]) + 1
-    return loss, alpha.new_empty(*alpha.shape[:2], states, device="meta")
+    return loss, alpha.new_empty(*alpha.shape[:2], _state_count(targets, lengths), device="meta")
+
+
+def _on_host(log_probs: Any, targets: Any, steps: Any, lengths: Any, *rest: Any) -> Any:
+    rows = targets if targets.ndim == 2 else targets[: sum(lengths)].split(lengths)
+    used = torch.cat([row[:length] for row, length in zip(rows, lengths)])
+    _class_bounds(log_probs).check(used.numpy())
+    loss, alpha = aten._ctc_loss(log_probs, targets, steps, lengths, *rest)
+    return loss, aten.constant_pad_nd(alpha, [0, _state_count(targets, lengths) - alpha.shape[2]])
+
+
+def _class_bounds(log_probs: Any) -> Bounds:
+    return Bounds(None, 0, log_probs.shape[2], "Target {} is out of bounds.", RuntimeError)
+
+
+def _state_count(targets: Any, lengths: Sequence[int]) -> int:
+    longest = -(-max(lengths) // _ROUNDING) * _ROUNDING
+    return 2 * min(longest, targets.shape[-1]) + 1
 
 
 def _states(targets: Array, lengths: Array, blank: int, count: int) -> Array:
@@ -66,7 +81,7 @@ def _is_last(lengths: Array, count: int) -> Array:
     return (jnp.arange(count) + 1) // 2 == lengths[:, None]
 
 
-@lowers(aten._ctc_loss, infer=_infer)
+@lowers(aten._ctc_loss, infer=_infer, host=_on_host)
 def ctc_loss(
     log_probs: Array,
     targets: Raw,
@@ -79,8 +94,7 @@ def ctc_loss(
 ) -> tuple[Array, Array]:
     ends, sizes, count = jnp.stack(steps)[:, None], jnp.stack(lengths), outs[1].shape[2]
     classes = _states(targets, sizes, blank, count)
-    valid = (classes >= 0) & (classes < log_probs.shape[2])
-    require(valid, "Target {} is out of bounds.", value=classes)
+    _class_bounds(log_probs).require(classes)
 
     def step(alpha: Array, now: Any) -> tuple[Array, Array]:
         time, emitted = now
@@ -118,6 +132,7 @@ def ctc_loss_backward(
     times = jnp.arange(len(log_probs))
     _, beta = lax.scan(step, end, (times, _emissions(log_probs, classes)), reverse=True)
     visits = jnp.exp(alpha.transpose(1, 0, 2) + beta + loss[:, None])
+    visits = jnp.where(beta == -np.inf, 0, visits)  # The CPU's kernel leaves alpha unset there.
     rows = jnp.arange(len(classes))[:, None]
     expected = jnp.zeros_like(log_probs).at[:, rows, classes].add(visits)
     # PyTorch gives the gradient before log_softmax, and NaN for whatever is impossible.

@@ -101,7 +101,19 @@ def _infer_backward(op: Any, grad: Any, *arguments: Any) -> Any:
     return grad.new_empty(named["num_weights"], grad.shape[1], device="meta")
 
 
-@lowers(aten._embedding_bag_backward, promote=Promote.WIDEN, infer=_infer_backward)
+def _backward_on_host(grad: Any, indices: Any, *arguments: Any) -> Any:
+    """The CPU's kernel divides a row by the frequency of another, so that is done here."""
+    *before, rows, by_frequency = arguments[:6]
+    total = aten._embedding_bag_backward(grad, indices, *before, rows, False, *arguments[6:])
+    return total / indices.bincount(minlength=rows).clamp(1)[:, None] if by_frequency else total
+
+
+@lowers(
+    aten._embedding_bag_backward,
+    promote=Promote.WIDEN,
+    infer=_infer_backward,
+    host=_backward_on_host,
+)
 def embedding_bag_backward(
     grad: Array,
     indices: Raw,
