@@ -118,6 +118,10 @@ class TestContinuous(Statistical):
             self.assertEqual(sample.mean(), (low + high) / 2, atol=0.01, rtol=0)
         self.assertEqual(torch.empty(N, device=device, dtype=dtype).uniform_(3, 3).cpu().std(), 0)
 
+    def test_complex_half_never_reaches_the_open_end(self, device):
+        parts = host(torch.view_as_real(torch.rand(N, device=device, dtype=torch.complex32)))
+        self.assertEqual(parts.max(), 1 - 2**-11, atol=0, rtol=0)
+
     def test_gamma(self, device):
         shapes = [0.1, 0.9, 1.0, 2.5, 300.0, 1e7]
         for row, shape in zip(torch._standard_gamma(rows(shapes, device)).cpu(), shapes):
@@ -225,6 +229,10 @@ class TestDiscrete(Statistical):
         law_of_pairs = stats.rv_discrete(values=(range(49), pairs.ravel()))()
         self.assertFollows(7 * first + second, law_of_pairs)
         self.assertEqual(first + second + sum(rest), torch.full((N,), 1 + 2 + 4 + 5))
+
+    def test_multinomial_with_weights_whose_sum_overflows(self, device):
+        weights = torch.tensor([1e308] * 3, dtype=torch.float64).to(device)
+        self.assertFollows(torch.multinomial(weights, N, replacement=True), stats.randint(0, 3))
 
 
 class TestLayers(Statistical):

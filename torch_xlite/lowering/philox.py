@@ -103,8 +103,9 @@ def normal(words: Words, dtype: Any) -> Array:
     word = words[0].astype(np.uint32)
     tails = ((word >> 1).astype(np.int32).astype(dtype) + 0.5) * 2.0**-31
     t = jnp.sqrt(3 - jnp.log(tails * (2 - tails))) - 2.5
-    odd = even = jnp.zeros_like(t)  # Two chains of half the length run side by side.
-    for high, low in zip(_QUANTILE[::2], _QUANTILE[1::2]):
+    # Two chains of half the length run side by side.
+    odd, even = (jnp.asarray(first, dtype) for first in _QUANTILE[:2])
+    for high, low in zip(_QUANTILE[2::2], _QUANTILE[3::2]):
         odd, even = odd * (t * t) + high, even * (t * t) + low
     return jnp.where(word & 1 == 0, 1 - tails, tails - 1) * (odd * t + even)
 

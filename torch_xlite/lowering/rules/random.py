@@ -12,7 +12,7 @@ from jax import Array, lax
 from torch_xlite.lowering import philox
 from torch_xlite.lowering.checks import require
 from torch_xlite.lowering.promotion import convert, is_inexact, opmath
-from torch_xlite.lowering.registry import Keyed, Raw, Stream, lowers
+from torch_xlite.lowering.registry import Keyed, Raw, Stream, decomposes, lowers
 from torch_xlite.lowering.schemas import OpOverload
 from torch_xlite.runtime.dtypes import Spec
 
@@ -41,7 +41,14 @@ def _fill(
     return philox.draw(rng, x.shape, element, costly)
 
 
-@lowers(aten.uniform_, infer=_on_a_corner)
+@decomposes(aten.uniform_)
+def uniform_complex_half(x: torch.Tensor, *bounds: float, **options: Any) -> torch.Tensor:
+    """The rule would see complex64, and so not know where its parts round up to the end."""
+    torch.view_as_real(x).uniform_(*bounds, **options)
+    return x
+
+
+@lowers(aten.uniform_, infer=_on_a_corner, when=lambda x, *_, **__: x.dtype != torch.complex32)
 def uniform(x: Spec, low: Keyed, high: Keyed, *, rng: Stream) -> Array:
     def formula(words: philox.Words, wide: np.dtype) -> Array:
         start, end = (convert(bound, jnp.finfo(x.dtype).dtype) for bound in (low, high))

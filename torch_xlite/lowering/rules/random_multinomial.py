@@ -40,7 +40,8 @@ def _by_race(weights: Array, count: int, rng: Stream) -> Array:
 
 
 def _by_search(weights: Array, count: int, rng: Stream) -> Array:
-    ends = jnp.cumsum(jnp.atleast_2d(weights).astype(np.float64), -1)
+    rows = jnp.atleast_2d(weights).astype(np.float64)
+    ends = jnp.cumsum(rows / rows.max(-1, keepdims=True), -1)  # Unscaled, it could overflow.
     points = philox.draw(rng, (len(ends), count), functools.partial(philox.unit, dtype=np.float64))
     search = jax.vmap(functools.partial(jnp.searchsorted, side="right"))
     chosen = search(ends / ends[:, -1:], points)
