@@ -6,6 +6,7 @@ the CPU kernel once, on placeholder values, and keeps only the layouts. No value
 """
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -41,6 +42,7 @@ def stand_ins(op: OpOverload, arguments: tuple[Any, ...]) -> list[Any]:
             memory = torch.from_numpy(np.zeros(size, np.uint8))
         storages[slot] = memory.untyped_storage(), start
 
+    @functools.cache  # Some kernels ask whether two arguments are the very same tensor.
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
         return view_like(tensor, *storages[_C.slot(tensor)]) if on_device(tensor) else tensor
 
