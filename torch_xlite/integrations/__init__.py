@@ -5,6 +5,7 @@ from torch_xlite.integrations import (
     dlpack,
     dynamo,
     huggingface,
+    refusals,
     rng_prims,
     rnn,
     serialization,
@@ -15,6 +16,7 @@ from torch_xlite.integrations import (
 def install() -> None:
     """Register each integration with the library that it serves."""
     rng_prims.install()
+    refusals.install()
     rnn.install()
     transformer.install()
     dlpack.install()
