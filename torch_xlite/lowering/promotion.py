@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torch_xlite.lowering.checks import require
 from torch_xlite.runtime.dtypes import array_dtype
 
 
@@ -58,6 +59,23 @@ def convert(x: Array, dtype: Any) -> Array:
     elif is_inexact(dtype) and dtype.itemsize < 4:
         x = lax.convert_element_type(x, np.float32)  # PyTorch rounds twice too.
     return lax.convert_element_type(x, dtype)
+
+
+def convert_checked(x: Array, dtype: np.dtype) -> Array:
+    """Cast a tensor that stands for a number, which PyTorch refuses if it does not fit."""
+    if dtype.kind == "b" or np.can_cast(x.dtype, dtype):
+        return convert(x, dtype)
+    real = convert(x, np.float64)
+    if is_inexact(dtype):
+        fits = ~jnp.isfinite(real) | (jnp.abs(real) <= float(jnp.finfo(dtype).max))
+    else:
+        low, high = float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)
+        wraps = dtype.kind == "u" and not is_inexact(x.dtype)
+        fits = (real >= (-high if wraps else low)) & (real <= high)
+    if dtype.kind != "c":
+        fits &= jnp.imag(x) == 0
+    require(fits, f"value cannot be converted to type {dtype} without overflow")
+    return convert(x, dtype)
 
 
 def common_dtype(operands: Sequence[Any], promote: Promote) -> np.dtype | None:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from torch_xlite.lowering.checks import require
 from torch_xlite.lowering.elementwise import binary, scaled, unary
-from torch_xlite.lowering.promotion import Promote, convert, is_inexact, widen
+from torch_xlite.lowering.promotion import Promote, convert, convert_checked, is_inexact, widen
 from torch_xlite.lowering.registry import Raw, Scalar, lowers
 from torch_xlite.runtime.dtypes import Spec
 
@@ -164,9 +164,14 @@ def where(condition: Raw, x: Array, y: Array) -> Array:
     return jnp.where(condition, x, y)
 
 
-@lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+@lowers(aten.masked_fill.Scalar)
 def masked_fill(x: Array, mask: Raw, value: Raw) -> Array:
     return jnp.where(mask, convert(value, x.dtype), x)
+
+
+@lowers(aten.masked_fill.Tensor)
+def masked_fill_from_tensor(x: Array, mask: Raw, value: Raw) -> Array:
+    return masked_fill(x, mask, convert_checked(value, x.dtype))
 
 
 @lowers(aten.nan_to_num)

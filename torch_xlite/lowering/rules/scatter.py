@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.elementwise import scaled
-from torch_xlite.lowering.promotion import convert, is_inexact, widen
+from torch_xlite.lowering.promotion import convert, convert_checked, is_inexact, widen
 from torch_xlite.lowering.registry import Raw, Scalar, lowers
 from torch_xlite.lowering.rules.indexing import (
     add_at,
@@ -104,13 +104,18 @@ def _fill_bounds(x: Any, dim: int, index: Any, _: Any) -> list[Bounds]:
 
 
 @lowers(aten.index_copy, bounds=_copy_bounds)
-@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, bounds=_fill_bounds)
+@lowers(aten.index_fill.int_Scalar, bounds=_fill_bounds)
 def index_copy(x: Array, dim: int, index: Raw, source: Raw) -> Array:
     source = convert(source, x.dtype)
     if index.size == 1 and x.size and source.ndim == x.ndim > 0:
         # One step of a decoder's cache. A scatter would transpose the whole cache, twice.
         return lax.dynamic_update_slice_in_dim(x, source, index.reshape(()), dim % x.ndim)
     return index_reduce(x, dim, index, source, None)
+
+
+@lowers(aten.index_fill.int_Tensor, bounds=_fill_bounds)
+def index_fill_from_tensor(x: Array, dim: int, index: Raw, value: Raw) -> Array:
+    return index_copy(x, dim, index, convert_checked(value, x.dtype))
 
 
 @lowers(aten.put, bounds=flat_bounds)

@@ -84,7 +84,7 @@ def kthvalue(x: Array, k: int, dim: int, keepdim: bool, *, out: Spec) -> tuple[A
 def _middle(rows: Array) -> Array:
     """The place of the lower median of the values that are not NaN."""
     count = jnp.sum(rows == rows, -1, keepdims=True)
-    return _pick(_order(rows), jnp.maximum(count - 1, 0) // 2)
+    return _pick(_order(rows), (jnp.where(count == 0, rows.shape[-1], count) - 1) // 2)
 
 
 def _middle_or_nan(rows: Array) -> Array:
