@@ -5,7 +5,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 RUN := $(VENV)/bin/python
 CSRC := $(wildcard csrc/*)
 
-.PHONY: build demo test test-slow lint format clean
+.PHONY: build demo test test-slow conformance lint format clean
 
 build: $(VENV)/.built
 
@@ -26,6 +26,14 @@ test: build
 
 test-slow: build
 	$(RUN) -m pytest -q -m slow
+
+conformance: export CONFORMANCE_LOG ?= build/conformance.jsonl
+conformance: export CONFORMANCE_DTYPES ?= all
+conformance: export CONFORMANCE_SAMPLES ?= all
+conformance: build
+	mkdir -p build
+	$(RUN) -m pytest -q tests/conformance || test $$? = 1 -o $$? = 5  # The report names failures.
+	PYTHONPATH=tests $(RUN) -m conformance.report $(CONFORMANCE_LOG) docs/coverage.md
 
 lint: build
 	$(RUN) -m ruff check .

@@ -1,4 +1,4 @@
-"""Lets a run be resumed: with `CONFORMANCE_LOG` set, a test that the log names does not run."""
+"""Lets a run be resumed: with `CONFORMANCE_LOG` set, only new and failed tests run."""
 
 import gc
 import os
@@ -17,7 +17,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     gc.freeze()  # Or every full collection would walk the databases.
     if LOG:
-        done = log.read(LOG)
+        done = {test for test, record in log.read(LOG).items() if record["outcome"] != "failed"}
         items[:] = [item for item in items if item.nodeid not in done]
 
 

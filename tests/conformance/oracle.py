@@ -144,8 +144,10 @@ def _check_layouts(actual, expected, device):
     def describe(tensor, outcome, with_strides):
         if not isinstance(tensor, torch.Tensor):
             return type(tensor)
-        strides = [s for s, n in zip(tensor.stride(), tensor.shape) if n > 1 and tensor.numel()]
         aliases = [torch._C._is_alias_of(tensor, each) for each in tensors_in(outcome.sample)]
+        if not any(aliases):  # xlite leaves no gaps in a new tensor, where a few CPU kernels do.
+            tensor = torch.empty_like(tensor, device="meta")
+        strides = [s for s, n in zip(tensor.stride(), tensor.shape) if n > 1 and tensor.numel()]
         return tensor.dtype, tensor.shape, *((strides, aliases) if with_strides else ())
 
     for name in expected.results:

@@ -41,7 +41,7 @@ def map_sample(function, sample):
 
 def moved(op, sample, device):
     """An independent copy, whose tensors have the same strides and share memory in the same way."""
-    storages = {}
+    storages, views = {}, {}
     # These arguments must be on the CPU whatever the device of the others.
     stay = tensors_in([sample.args, sample.kwargs]) if op.name == "tensor_split" else []
 
@@ -50,8 +50,11 @@ def moved(op, sample, device):
             return type(leaf)(device) if str(leaf) == "cpu" else leaf
         if not isinstance(leaf, torch.Tensor) or any(leaf is each for each in stay):
             return leaf
-        if leaf.layout != torch.strided:
-            return leaf.detach().to(device, copy=True)
+        if id(leaf) not in views:
+            views[id(leaf)] = view_of(leaf) if leaf.is_cpu else leaf
+        return views[id(leaf)]
+
+    def view_of(leaf):
         storage = leaf.untyped_storage()
         key = storage._cdata, leaf.dtype
         if key not in storages:

@@ -1,0 +1,150 @@
+"""Writes docs/coverage.md from the log of a run: `python -m conformance.report LOG PAGE`."""
+
+import sys
+from collections import Counter, defaultdict
+from importlib.metadata import version
+from pathlib import Path
+
+from conformance import log
+from conformance.gaps import GAPS
+
+KINDS = {
+    "values": "Results and gradients; dtype, shape, strides and aliasing; inputs afterwards",
+    "noncontiguous": "The same, from inputs with gaps between their elements",
+    "math_bits": "The same, from conjugate or negative views",
+    "in_place": "The in-place form",
+    "out": "`out=`, into strided tensors and into empty ones",
+    "reference_inputs": "Results for NaN, infinities, extreme values and mixed dtypes",
+    "double_backward": "Second derivatives in float64",
+    "gradcheck": "`gradcheck` in float64, in fast mode",
+    "errors": "Type and text of the exception for each of `error_inputs`",
+}
+
+PAGE = """\
+# Coverage
+
+How xlite does on `op_db`, the samples with which PyTorch tests its own operators. `make
+conformance` wrote this page, with torch {torch} and jax {jax} on XLA's CPU platform.
+
+Every test runs under `torch.xlite.strict()`, so an op that would use a CPU kernel fails. A test is
+one entry in one dtype, and passes if all of the samples that it ran do. The last column counts
+those against all that the same tests have; where it is less, a seeded choice was run.
+
+## By kind of test
+
+{kinds}
+
+## Results and gradients by dtype
+
+{dtypes}
+
+## Known gaps
+
+The tests expect these to fail, and fail themselves when one no longer does.
+
+{gaps}
+
+{failures}
+
+## Denormal numbers
+
+XLA's CPU platform takes a float32, float64 or bfloat16 number below the smallest normal one
+(1.2e-38 in float32) for zero, both as an operand and as a result, and has no option against it. So
+`1e-40 * 2` is 0, `1e-40 > 0` is false and `log(1e-40)` is `-inf`, as after
+`torch.set_flush_denormal(True)`. Copies, indexing and sorting keep such numbers, and float16 has
+them.
+
+## What counts as right
+
+- A result is right if it is within the default tolerance of `torch.testing.assert_close` of the
+  CPU's. Failing that, each element must be within the tolerance that the entry itself declares, or
+  at most four times as far from the CPU's double-precision result as the CPU's own is. That
+  distance is taken per element for elementwise ops and per tensor for others, and includes half an
+  ulp.
+- Where PyTorch leaves a result open, what is fixed is compared: the product of the factors of
+  `svd`, `eig` and `eigh`, the values at the indices of `topk` and `kthvalue`, the layout of
+  `empty`.
+- Strides must be the CPU's, except that a new tensor has no gaps between its elements.
+- A sample that draws random numbers must have the CPU's layout, and repeat under the same seed.
+- A sample that the CPU refuses must raise on xlite too. A test with only such samples is not
+  counted.
+- Entries that need a sparse tensor or CUDA are left out. xlite refuses sparse, nested and quantized
+  tensors.
+
+## Running it
+
+`make test` runs a seeded slice, with every entry in it. `make conformance` runs everything and
+takes hours. It goes on where it stopped and retries what failed; delete `build/conformance.jsonl`
+to start again. Two variables narrow it:
+
+```sh
+make conformance CONFORMANCE_DTYPES=float32,int64 CONFORMANCE_SAMPLES=8
+```
+"""
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+TALLY = ["Tests", "Pass", "Known gaps", "Samples run"]
+
+
+def tally(records):
+    outcomes = Counter(record["outcome"] for record in records)
+    chosen, total = (sum(record[key] for record in records) for key in ("chosen", "samples"))
+    passed = f"{outcomes['passed']:,} ({outcomes['passed'] / len(records):.1%})"
+    return [f"{len(records):,}", passed, outcomes["gap"], f"{chosen:,} of {total:,}"]
+
+
+def grouped(records, key):
+    groups = defaultdict(list)
+    for record in records:
+        groups[record[key]].append(record)
+    return groups
+
+
+def render(records, failures):
+    counted = [record for record in records if "entry" in record and record["outcome"] != "skipped"]
+    kinds = grouped(counted, "kind")
+    by_kind = [
+        [text, describe_dtypes(kinds[kind]), *tally(kinds[kind])]
+        for kind, text in KINDS.items()
+        if kind in kinds
+    ]
+    by_dtype = sorted(grouped(kinds["values"], "dtype").items())
+    gaps = [
+        [
+            ", ".join(f"`{entry}`" for entry in gap.entries.split()),
+            ", ".join(gap.tests.split()),
+            ", ".join(gap.dtypes.split()) or "all",
+            gap.reason,
+        ]
+        for gap in GAPS
+    ]
+    others = "\n".join(["These tests failed too:\n", *(f"- `{test}`" for test in failures)])
+    return PAGE.format(
+        torch=version("torch"),
+        jax=version("jax"),
+        kinds=table(["What is compared", "Dtypes", *TALLY], by_kind),
+        dtypes=table(["Dtype", *TALLY], [[dtype, *tally(group)] for dtype, group in by_dtype]),
+        gaps=table(["Entries", "Tests", "Dtypes", "Cause"], gaps),
+        failures=others if failures else "No other test failed or crashed.",
+    )
+
+
+def describe_dtypes(records):
+    names = sorted(grouped(records, "dtype"))
+    return ", ".join(names) if len(names) < 5 else f"{len(names)} dtypes"
+
+
+def main(log_path, page):
+    records = log.read(log_path)
+    failures = [test for test, r in records.items() if r["outcome"] in ("failed", "crashed")]
+    Path(page).write_text(render(records.values(), failures))
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
