@@ -33,6 +33,10 @@ class TestReductions(support.TestCase):
         with self.assertRaisesRegex(IndexError, "non-zero size"):
             torch.empty(2, 0, device=device).amax(1)
 
+    def test_product_over_no_elements(self, device):
+        x = torch.empty(0, 64)
+        self.assertMatchesCpu(lambda x: (x.t()[:8] @ x, x.t() @ x), device, x)
+
     def test_nan_wins_extremes_of_any_length(self, device):
         def extremes(x):
             return x.max(), x.min(), x.amax(1), x.amin(0), x.argmax(1), x.min(1), x.cummax(1)

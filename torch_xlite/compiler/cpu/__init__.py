@@ -16,6 +16,7 @@ DISABLED_PASSES = (
     "cse_barrier_expander",  # It drops the barriers that keep a value from being recomputed.
     "tree_reduction_rewriter",  # `reductions` does its job, in kernels that fuse and vectorize.
 )
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
 def run(program: core.ClosedJaxpr, *arguments: Array) -> list[Array]:
@@ -24,7 +25,10 @@ def run(program: core.ClosedJaxpr, *arguments: Array) -> list[Array]:
     kept = fusion.values_to_keep(nodes, results)
     for node in nodes:
         outputs: Any
-        if node.name == "dot_general":
+        if node.name in _PRODUCTS and any(value.size == 0 for value in node.inputs):
+            # Only the simplifier, which is off, keeps the compiler from dividing by that size.
+            outputs = [lax.full(out.aval.shape, 0, out.aval.dtype) for out in node.outputs]
+        elif node.name == "dot_general":
             outputs = [dots.emit(node)]
         elif node.name in reductions.NAMES:
             outputs = [reductions.emit(node)]
