@@ -5,7 +5,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 RUN := $(VENV)/bin/python
 CSRC := $(wildcard csrc/*)
 
-.PHONY: build demo test test-slow conformance lint format clean
+.PHONY: build demo test test-slow conformance bench lint format clean
 
 build: $(VENV)/.built
 
@@ -34,6 +34,10 @@ conformance: build
 	mkdir -p build
 	$(RUN) -m pytest -q tests/conformance || test $$? = 1 -o $$? = 5  # The report names failures.
 	PYTHONPATH=tests $(RUN) -m conformance.report $(CONFORMANCE_LOG) docs/coverage.md
+bench: build
+	-$(RUN) benchmarks/overhead.py
+	-$(RUN) benchmarks/single_ops.py
+	$(RUN) benchmarks/steps.py $(BENCH)
 
 lint: build
 	$(RUN) -m ruff check .

@@ -1,0 +1,48 @@
+"""The host's cost for a tiny op, flush included, beside eager CPU. Exits with 1 over the target."""
+
+import sys
+
+import torch
+from timing import compare
+
+import torch_xlite  # noqa: F401
+
+MOST_MICROSECONDS, MOST_TIMES_EAGER = 2.0, 2.5
+
+
+def chain(x: torch.Tensor) -> float:
+    y = x
+    for _ in range(250):
+        y = y * x + x
+    return y[0].item()
+
+
+def chain_in_place(x: torch.Tensor) -> float:
+    y = x.clone()
+    for _ in range(250):
+        y.mul_(x).add_(x)
+    return y[0].item()
+
+
+def read(x: torch.Tensor) -> float:
+    return (x + x).sum().item()
+
+
+def microseconds(work, count: int) -> tuple[float, float]:
+    inputs = {device: torch.full((4,), 0.5, device=device) for device in ("cpu", "xlite")}
+    times = compare({device: lambda x=x: work(x) for device, x in inputs.items()}, 0.2, rounds=5)
+    return times["cpu"] * 1e6 / count, times["xlite"] * 1e6 / count
+
+
+if __name__ == "__main__":
+    with torch.xlite.strict():
+        rows = {
+            "each of 500 chained ops": microseconds(chain, 500),
+            "each of 500 ops in place": microseconds(chain_in_place, 500),
+            "two ops and item()": microseconds(read, 1),
+        }
+    print(f"{'':26}{'CPU µs':>8}{'xlite µs':>10}{'ratio':>7}")
+    for name, (cpu, xlite) in rows.items():
+        print(f"{name:26}{cpu:8.2f}{xlite:10.2f}{xlite / cpu:7.2f}")
+    cpu, xlite = rows["each of 500 chained ops"]
+    sys.exit(xlite > MOST_MICROSECONDS or xlite > MOST_TIMES_EAGER * cpu)

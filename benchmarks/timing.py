@@ -1,0 +1,35 @@
+"""Timing on a noisy machine: take turns, and compare only within one run."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def burst(step: Callable[[], Any], seconds: float) -> list[float]:
+    """The time of each of as many steps as fit, and of two at least."""
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < 2 or time.perf_counter() < end:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def interleaved(bursts: Mapping[str, Callable[[], list[float]]], rounds: int) -> dict[str, float]:
+    """For each contender, the median time of a step in its best round."""
+    medians = [
+        {name: statistics.median(run()) for name, run in bursts.items()} for _ in range(rounds)
+    ]
+    return {name: min(each[name] for each in medians) for name in bursts}
+
+
+def compare(
+    steps: Mapping[str, Callable[[], Any]], seconds: float, rounds: int = 3
+) -> dict[str, float]:
+    """As `interleaved`, for steps in this process. Each is warmed up first."""
+    for step in steps.values():
+        step()
+    return interleaved(
+        {name: lambda s=step: burst(s, seconds) for name, step in steps.items()}, rounds
+    )

@@ -1,0 +1,54 @@
+"""One workload on one backend. It reports its first result, then times bursts as asked."""
+
+import importlib
+import json
+import os
+import resource
+import sys
+import time
+
+import torch
+from timing import burst
+from workloads import WORKLOADS, Setting
+
+# The module that registers the backend, and its device.
+BACKENDS = {
+    "eager": ("torch", "cpu"),
+    "inductor": ("torch", "cpu"),
+    "xlite": ("torch_xlite", "xlite"),
+    "torch_xla": ("torch_xla", "xla"),
+}
+
+
+def peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def main(backend: str, name: str, size: str, dtype: str, peer_device: str) -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # What a backend prints must not pass for a reply.
+    module, device = BACKENDS[backend]
+    library = importlib.import_module(module)
+    importlib.import_module("torch._dynamo")  # Any optimizer would, inside the timed part.
+    compiled = torch.compile if backend == "inductor" else lambda function: function
+    device = peer_device if device == "cpu" else device
+    setting = Setting(device, size == "large", compiled, dtype == "bfloat16")
+
+    imports, start = peak_mib(), time.perf_counter()
+    torch.manual_seed(0)
+    step = plain_step = WORKLOADS[name].make(setting)
+    if backend == "torch_xla":
+        step = lambda: (plain_step(), library.sync(wait=True))[0]  # noqa: E731
+    print(json.dumps({"result": step(), "first": time.perf_counter() - start}), file=replies)
+
+    for line in sys.stdin:
+        report = {"times": burst(step, float(line))}
+        report["memory"] = peak_mib() - imports
+        if backend == "xlite":
+            metrics = torch.xlite.metrics()
+            report |= {"compiles": metrics.compiles, "fallbacks": sum(metrics.fallbacks.values())}
+        print(json.dumps(report), file=replies)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
