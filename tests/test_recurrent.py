@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing._internal.common_utils import parametrize
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 from torch_xlite.graph.tape import tapes
 
@@ -66,6 +67,31 @@ class TestRecurrent(TestCase):
             counts.append(len(tapes[0].entries))
             self.assertEqual(results, filled(nn.LSTM(3, 4))(x))
         self.assertEqual(counts[0], counts[1])
+
+    @parametrize("batch_first", [False, True])
+    def test_packing_and_padding(self, device, batch_first):
+        def run(x):
+            packed = pack_padded_sequence(x, [3, 3, 2, 1], batch_first)
+            padded, lengths = pad_packed_sequence(packed, batch_first, -1.5, total_length=5)
+            gradients = torch.autograd.grad(weighted_sum(padded), x)
+            return padded, padded.stride(), lengths.tolist(), gradients
+
+        self.assertMatchesCpu(run, device, sample(4, 4, 2, 3).requires_grad_())
+
+    def test_compiled_and_checkpointed(self, device):
+        def run(x):
+            layer = filled(nn.LSTM(3, 4)).to(x.device)
+            step = lambda x: checkpoint(layer, x.sin(), use_reentrant=False)[0].cos()  # noqa: E731
+            return with_gradients(step(x) if x.is_cpu else torch.compile(step)(x), layer, x)
+
+        self.assertMatchesCpu(run, device, sample(4, 2, 3).requires_grad_())
+
+    def test_exported(self, device):
+        layer, x = filled(nn.GRU(3, 4)), sample(4, 2, 3)
+        expected = layer(x)
+        program = torch.export.export(layer.to(device), (x.to(device),))
+        for form in (program, program.run_decompositions()):
+            self.assertEqual(form.module()(x.to(device)), expected)
 
     def test_dropout_falls_between_layers_in_training_only(self, device):
         def run(x, train):

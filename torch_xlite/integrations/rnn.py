@@ -1,7 +1,8 @@
 """RNN, LSTM and GRU, as one op for each layer and direction.
 
 PyTorch's composites call several ops for every time step, and that tape takes minutes to compile.
-They are differentiated through their parts, so they have to be replaced above autograd.
+Those that pad packed sequences make another tape for each set of lengths. Both are differentiated
+through their parts, so they have to be replaced above autograd.
 """
 
 import functools
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.autograd import forward_ad
@@ -16,17 +18,23 @@ from torch.autograd import forward_ad
 from torch_xlite.lowering.rules.recurrent_cells import CELLS
 from torch_xlite.lowering.schemas import OpOverload
 
-xlite = torch.ops.xlite
+aten, xlite = torch.ops.aten, torch.ops.xlite
 
 _library = torch.library.Library("aten", "IMPL")
 
 
 def install() -> None:
+    kernels: dict[OpOverload, Any] = {
+        aten._pad_packed_sequence.default: _pad_packed,
+        aten._pack_padded_sequence_backward.default: _pack_backward,
+    }
     for kind in CELLS:
-        forms = getattr(torch.ops.aten, kind)
+        forms = getattr(aten, kind)
         for op, function in ((forms.input, _padded), (forms.data, _packed)):
-            for key in ("AutogradPrivateUse1", "PrivateUse1"):  # inference_mode skips the first.
-                _library.impl(op, functools.partial(_serve, op, function, kind), key)
+            kernels[op] = functools.partial(_serve, op, function, kind)
+    for op, kernel in kernels.items():
+        for key in ("AutogradPrivateUse1", "PrivateUse1"):  # inference_mode skips the first.
+            _library.impl(op, kernel, key)
 
 
 def _serve(op: OpOverload, function: Any, kind: str, *arguments: Any) -> Any:
@@ -46,13 +54,42 @@ def _padded(kind: str, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 def _packed(kind: str, data: Tensor, batch_sizes: Tensor, *options: Any) -> tuple[Tensor, ...]:
     """Pad the sequences once for all layers. Their lengths then reach the program as inputs."""
+    x, mask = _unpack(data, batch_sizes)
+    output, *states = _stack(kind, x, mask.to(data.device), *options)
+    places = mask.flatten().nonzero()[:, 0]
+    return output.flatten(0, 1).index_select(0, places.to(data.device)), *states
+
+
+def _unpack(
+    data: Tensor, batch_sizes: Tensor, steps: int = 0, padding: Any = 0
+) -> tuple[Tensor, Tensor]:
+    """The sequences padded to at least `steps`, and on the CPU a mask of what is not padding."""
     if not batch_sizes.is_cpu or batch_sizes.ndim != 1 or int(batch_sizes.sum()) != len(data):
         raise RuntimeError("batch_sizes must be a 1D CPU tensor that adds up to the rows of data")
-    mask = torch.arange(int(batch_sizes.max()), device="cpu") < batch_sizes[:, None]
-    sources, places = mask.flatten().cumsum(0) - 1, mask.flatten().nonzero()[:, 0]
+    sizes = F.pad(batch_sizes, (0, max(0, steps - len(batch_sizes))))
+    mask = torch.arange(int(sizes.max()), device="cpu") < sizes[:, None]
+    sources = mask.flatten().cumsum(0) - 1
     x = data.index_select(0, sources.to(data.device)).unflatten(0, mask.shape)
-    output, *states = _stack(kind, x, mask.to(data.device), *options)
-    return output.flatten(0, 1).index_select(0, places.to(data.device)), *states
+    padded = (~mask).view(mask.shape + (1,) * (data.ndim - 1))
+    return x.masked_fill(padded.to(data.device), padding), mask
+
+
+def _pad_packed(
+    data: Tensor, batch_sizes: Tensor, batch_first: bool, padding: Any, steps: int
+) -> tuple[Tensor, Tensor]:
+    if 0 < steps < len(batch_sizes):
+        raise RuntimeError(
+            "Expected total_length to be at least the length of the longest sequence in input, but "
+            f"got total_length={steps} and max sequence length being {len(batch_sizes)}"
+        )
+    x, mask = _unpack(data, batch_sizes, steps, padding)
+    return x.transpose(0, 1) if batch_first else x, mask.sum(0)
+
+
+def _pack_backward(
+    grad: Tensor, shape: Sequence[int], batch_sizes: Tensor, batch_first: bool
+) -> Tensor:
+    return _pad_packed(grad, batch_sizes, batch_first, 0, shape[batch_first])[0]
 
 
 def _stack(

@@ -126,7 +126,7 @@ def recurrence_backward(
     grads: Sequence[Array],
 ) -> list[Array]:
     layer, cell = Layer.of(kind, has_bias, inputs), CELLS[kind]
-    hidden, projected = saved[0], layer.w_hr is not None
+    projected = layer.w_hr is not None
 
     def step(states: Any, now: Any) -> Any:
         (dh, dc), (d_output, kept, running) = states, now
@@ -144,29 +144,26 @@ def recurrence_backward(
     steps = grads[0], tuple(saved[1 : 1 + cell.saved]), mask
     first, (gates, dh) = lax.scan(step, last, steps, reverse=not reverse)
     from_input, from_hidden = _rows(gates[0]), _rows(gates[-1])
+    x, hidden = _rows(layer.x), _rows(saved[0])
+    if len(gates) == 1:  # One product reads the gates once.
+        w_ih, w_hh = jnp.split(from_input.T @ jnp.concatenate([x, hidden], 1), [x.shape[1]], 1)
+    else:
+        w_ih, w_hh = from_input.T @ x, from_hidden.T @ hidden
     gradients = Layer(
-        (from_input @ layer.w_ih).reshape(layer.x.shape),
-        *first,
-        w_ih=_weight_gradient(from_input, layer.x),
-        w_hh=_weight_gradient(from_hidden, hidden),
-        b_ih=_bias_gradient(from_input) if has_bias else None,
-        b_hh=_bias_gradient(from_hidden) if has_bias else None,
-        w_hr=_weight_gradient(_rows(dh), saved[-1]) if projected else None,
+        x=(from_input @ layer.w_ih).reshape(layer.x.shape),
+        h=first[0],
+        c=first[1],
+        w_ih=w_ih,
+        w_hh=w_hh,
+        b_ih=from_input.sum(0) if has_bias else None,
+        b_hh=from_hidden.sum(0) if has_bias else None,
+        w_hr=_rows(dh).T @ _rows(saved[-1]) if projected else None,
     )
     return _present(gradients)
 
 
 def _rows(sequence: Array) -> Array:
     return lax.collapse(sequence, 0, 2)
-
-
-def _weight_gradient(grad: Array, sequence: Array) -> Array:
-    # The CPU's product copies a transposed left operand, and the gates are the wider of the two.
-    return (_rows(sequence).T @ grad).T
-
-
-def _bias_gradient(grad: Array) -> Array:
-    return grad.sum(0)
 
 
 @lowers(
