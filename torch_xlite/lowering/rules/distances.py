@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -26,8 +27,9 @@ def _by_rows(function: Callable[..., Array], x: Array, y: Array, *more: Array) -
     def one(row: list[Array]) -> Array:
         return function(row[0][..., None, :] - y, *row[1:])
 
-    at_once = min(max(_MOST_DIFFERENCES // max(y.size, 1), 1), x.shape[-2])
-    return jnp.moveaxis(lax.map(one, rows, batch_size=at_once), 0, -2)
+    if y.size * x.shape[-2] <= _MOST_DIFFERENCES:
+        return jax.vmap(one, out_axes=-2)(rows)
+    return jnp.moveaxis(lax.map(one, rows, batch_size=max(_MOST_DIFFERENCES // y.size, 1)), 0, -2)
 
 
 @lowers(aten._cdist_forward)
@@ -36,7 +38,12 @@ def cdist(x: Array, y: Array, p: float, compute_mode: int | None = None) -> Arra
 
 
 @lowers(aten._cdist_backward)
-def cdist_backward(grad: Array, x: Array, y: Array, p: float, distances: Array) -> Array:
+def cdist_backward(
+    grad: Array, x: Array, y: Array, p: float, distances: Array, *, out: Spec
+) -> Array:
+    if grad.size == 0:
+        return jnp.zeros(*out)
+
     def pull(difference: Array, grad: Array, distance: Array) -> Array:
         return (grad[..., None] * _slope(difference, distance[..., None], p)).sum(-2)
 
@@ -70,10 +77,10 @@ def pdist(x: Array, p: float, *, out: Spec) -> Array:
 
 
 @lowers(aten._pdist_backward)
-def pdist_backward(grad: Array, x: Array, p: float, distances: Array) -> Array:
+def pdist_backward(grad: Array, x: Array, p: float, distances: Array, *, out: Spec) -> Array:
     if grad.size == 0:
-        return jnp.zeros_like(x)
+        return jnp.zeros(*out)
     i, j = jnp.indices((len(x), len(x)))
     place = _place(jnp.minimum(i, j), jnp.maximum(i, j), len(x))
     grad, distances = (jnp.where(i == j, 0, pairs[place]) for pairs in (grad, distances))
-    return cdist_backward(grad, x, x, p, distances)
+    return cdist_backward(grad, x, x, p, distances, out=out)

@@ -53,7 +53,9 @@ def lstsq(
         residuals = (a @ x - b).abs().square().sum(-2)
     else:
         residuals = nothing
-    return x.squeeze(-1) if vector else x.mT.contiguous().mT, residuals, rank, values
+    # LAPACK leaves the solution in the top rows of a column-major copy of `b`.
+    x = aten.constant_pad_nd(x.mT, (0, max(rows - columns, 0))).contiguous()[..., :columns].mT
+    return x.squeeze(-1) if vector else x, residuals, rank, values
 
 
 def _solve_by_qr(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -57,6 +57,8 @@ def trilinear(
     *,
     out: Spec,
 ) -> Array:
+    if 0 in (a.size, b.size, c.size):
+        return jnp.zeros(*out)  # XLA's compiler divides by zero on such an einsum.
     ndim = a.ndim + len(a_lacks)
 
     def others(dims: Sequence[int]) -> list[int]:
