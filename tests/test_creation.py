@@ -110,7 +110,7 @@ class TestRefusals(support.TestCase):
         for number, make in enumerate(REFUSED[kind]):
             text = f"xlite does not support {kind} tensors"
             with self.assertRaisesRegex(NotImplementedError, text, msg=f"case {number}"):
-                make(device) * 2  # PyTorch makes a few without asking the backend.
+                make(device).to_dense() * 2  # PyTorch makes a few without asking the backend.
 
 
 support.instantiate(TestCreation, globals())
