@@ -9,7 +9,7 @@ from typing import Any
 from jax import Array, lax
 from jax.extend import core
 
-from torch_xlite.compiler.cpu import dots, fusion, reductions
+from torch_xlite.compiler.cpu import dots, fusion, reductions, top_k
 from torch_xlite.compiler.cpu.nodes import flatten
 
 DISABLED_PASSES = (
@@ -32,6 +32,8 @@ def run(program: core.ClosedJaxpr, *arguments: Array) -> list[Array]:
             outputs = [dots.emit(node)]
         elif node.name in reductions.NAMES:
             outputs = [reductions.emit(node)]
+        elif node.name == "top_k":
+            outputs = top_k.emit(node)
         else:
             outputs = node.bind(*(value.array for value in node.inputs))
         for value, array in zip(node.outputs, outputs):

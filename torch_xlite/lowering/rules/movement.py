@@ -25,6 +25,11 @@ def flip(x: Array, dims: Sequence[int]) -> Array:
     return lax.rev(x, axes(dims, x.ndim)) if dims else x
 
 
+@lowers(aten.roll)
+def roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
+    return jnp.roll(x, shifts, dims) if dims and x.ndim else jnp.roll(x, shifts[0])
+
+
 @lowers(aten.constant_pad_nd)
 def constant_pad(x: Array, pad: Sequence[int], value: Raw) -> Array:
     last_first = [(low, high, 0) for low, high in zip(pad[::2], pad[1::2])]
