@@ -14,7 +14,7 @@ class ProgramCache:
     """Drops the least recently used programs when their code takes too many memory mappings."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may flush while it is held.
         self._programs: dict[tuple[int, Graph], Program] = {}
         # Kept apart from the keys, because hashing a graph takes time in proportion to its length.
         self._last_used: dict[Program, int] = {}

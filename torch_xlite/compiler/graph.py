@@ -37,18 +37,26 @@ class Graph(NamedTuple):
             yield signature, tuple(itertools.islice(slots, signature.slots)), word
             word += signature.words
 
-    def spread(self, failed_slots: dict[int, T], failed_entries: dict[int, T]) -> dict[int, T]:
-        """The slots that end up depending on a failure, given those of inputs and of entries."""
-        failed = dict(failed_slots)
+    def spread(
+        self, failed_slots: dict[int, T], failed_entries: dict[int, T]
+    ) -> tuple[dict[int, T], T | None]:
+        """The slots that end up depending on a failure, given those of inputs and of entries.
+
+        Also the failure of the first entry that failed on sound values, if one did.
+        """
+        failed, first = dict(failed_slots), None
         for index, (signature, slots, _) in enumerate(self.entries()):
             read = (failed.get(slots[operand.position]) for operand in signature.read)
-            failure = next(filter(None, read), failed_entries.get(index))
+            failure = next(filter(None, read), None)
+            if failure is None:
+                failure = failed_entries.get(index)
+                first = first or failure
             for operand in signature.written:
                 if failure is not None:
                     failed[slots[operand.position]] = failure
                 elif operand.layout.whole:
                     failed.pop(slots[operand.position], None)
-        return failed
+        return failed, first
 
     def results(self) -> dict[int, Spec]:
         """The slots that are written and stay alive, and how each is stored afterwards."""

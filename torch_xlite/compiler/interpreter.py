@@ -21,10 +21,11 @@ from torch_xlite.compiler.signature import Number, Operand, Signature, operands
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.checks import PASSED, Check
 from torch_xlite.lowering.registry import Stream
+from torch_xlite.runtime import interruptions
 from torch_xlite.runtime.dtypes import Spec
 from torch_xlite.runtime.host import storage_over, strided
 from torch_xlite.runtime.metrics import counts
-from torch_xlite.runtime.platform import Device
+from torch_xlite.runtime.platform import Device, is_out_of_memory
 
 Compile = Callable[[Graph, Device], Program]
 
@@ -68,7 +69,9 @@ class _Interpreter:
                     signature, slots, words, index
                 )
             except Exception as error:
-                self.checks.append(Check(str(signature.op), type(error), str(error), entry=index))
+                interruptions.pass_on(error)
+                kind = torch.OutOfMemoryError if is_out_of_memory(error) else type(error)
+                self.checks.append(Check(str(signature.op), kind, str(error), entry=index))
                 self.verdicts.append(0)
             for slot in slots:
                 if last_use[slot] == index and slot not in self.outputs:

@@ -16,6 +16,7 @@ from torch_xlite.compiler.graph import Graph
 from torch_xlite.compiler.trace import Frame
 from torch_xlite.lowering import checks
 from torch_xlite.lowering.checks import Check
+from torch_xlite.runtime import interruptions
 from torch_xlite.runtime.dtypes import Spec
 from torch_xlite.runtime.metrics import counts
 from torch_xlite.runtime.platform import Device
@@ -48,6 +49,14 @@ class Program:
     """How each output is stored."""
     interpreted: bool = False
     checks: list[Check] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def new_bytes(self) -> int:
+        """The memory that XLA allocates for a run."""
+        if self.interpreted:
+            return 0
+        sizes = self.executable.get_compiled_memory_stats()
+        return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
 
 
 def compile_graph(graph: Graph, device: Device) -> Program:
@@ -112,6 +121,7 @@ def _trace(graph: Graph, program: Program, *arguments: Array) -> list[Array]:
             try:
                 frame.apply(signature, slots, functools.partial(word, first_word))
             except Exception as error:  # Only what depends on this op is lost.
+                interruptions.pass_on(error)
                 checks.fail(signature.op, error)
             made = found[len(program.checks) :]
             program.checks += [check._replace(entry=entry) for check, _ in made]

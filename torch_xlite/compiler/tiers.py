@@ -74,7 +74,8 @@ def compiled(graph: Graph, device: Device) -> Program:
             with observers.compiling(len(graph.signatures)):
                 program = compile_graph(graph, device)
             disk.store(graph, device, program)
-        programs.add(device.index, graph, program)
+        if not any(check.transient for check in program.checks):
+            programs.add(device.index, graph, program)
     return program
 
 

@@ -44,8 +44,8 @@ def from_jax(array: jax.Array) -> torch.Tensor:
     tensor = torch.empty(array.shape, dtype=dtype, device=torch.device("xlite", index))
     tape = tapes[index]
     if array.size:
-        with tape.lock, tape.device.settings():
-            tape.store.put(_C.slot(tensor), jax.device_put(array, tape.device.jax), shared=True)
+        with tape.device.settings():
+            tape.adopt(_C.slot(tensor), jax.device_put(array, tape.device.jax))
     return tensor
 
 

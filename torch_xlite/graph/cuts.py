@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch.optim import optimizer
 
-from torch_xlite.graph.tape import tapes
+from torch_xlite import _C
+from torch_xlite.graph.call import on_device
+from torch_xlite.graph.tape import Tape, tapes
 from torch_xlite.runtime.platform import process
 
 
@@ -29,12 +31,23 @@ def watch_optimizers() -> None:
     optimizer.register_optimizer_step_post_hook(_after_step)
 
 
-def _before_step(*_: Any) -> None:
-    # If the gradients have failed, raise before an update makes the weights depend on them.
+def _before_step(stepping: optimizer.Optimizer, *_: Any) -> None:
+    """If the gradients have failed, raise before an update makes the weights depend on them."""
     for tape in [] if _is_bystander() else list(tapes.values()):
         with tape.lock:
             if tape.executor.in_flight and tape.executor.in_flight.program.checks:
                 tape.executor.settle()
+            if tape.store.failures:
+                for group in stepping.param_groups:
+                    for parameter in group["params"]:
+                        _refuse_lost(tape, parameter.grad)
+
+
+def _refuse_lost(tape: Tape, gradient: Any) -> None:
+    plain = type(gradient) is torch.Tensor and gradient.layout == torch.strided
+    if plain and on_device(gradient) and _C.slot(gradient) in tape.store.failures:
+        tape.synchronize()  # A pending op may overwrite it.
+        tape.store.value(_C.slot(gradient))
 
 
 def _after_step(*_: Any) -> None:

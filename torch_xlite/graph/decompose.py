@@ -25,6 +25,7 @@ from torch_xlite.graph.tape import NeedsValues
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.registry import Decomposition, Parameter, decompositions
 from torch_xlite.lowering.schemas import OpOverload
+from torch_xlite.runtime import interruptions
 
 _in_progress: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("ops", default=())
 
@@ -67,6 +68,7 @@ def plan_decomposition(
     except NeedsValues:
         return each_time
     except Exception as error:  # The CPU kernel has accepted the call.
+        interruptions.pass_on(error)
         return plan_fallback(call, f"its decomposition failed: {error}")
     finally:
         _in_progress.reset(token)
@@ -119,10 +121,12 @@ class _Place:
 
 def _expand(draft: Draft, run: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
     """Capture the decomposition's ops, and give a rule that replays them."""
-    with draft.call.tape.capturing() as capture:
+
+    def on_fresh_tensors() -> tuple[Any, Any]:
         fresh = map_tensors(torch.empty_like, unwrapped(draft.call.arguments))
-        inputs = map_tensors(_Place.of, fresh)
-        results = map_tensors(_Place.of, run(fresh))
+        return map_tensors(_Place.of, fresh), map_tensors(_Place.of, run(fresh))
+
+    capture, (inputs, results) = draft.call.tape.captured(on_fresh_tensors)
     outputs = [_matched(*pair) for pair in zip(draft.outs, results, strict=True)]
 
     def rule(arguments: tuple[Any, ...], _: None) -> tuple[Any, ...]:

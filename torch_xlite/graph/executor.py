@@ -5,19 +5,19 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-import torch
 from torch.autograd import profiler
 
 from torch_xlite.compiler import tiers
-from torch_xlite.compiler.graph import Graph
+from torch_xlite.compiler.graph import Graph, Stored
 from torch_xlite.compiler.layout import stored_spec
 from torch_xlite.compiler.program import Program
 from torch_xlite.compiler.signature import Entry
 from torch_xlite.graph import modes
-from torch_xlite.graph.store import Failure, Store, stored_as
+from torch_xlite.graph.store import Failure, Store, lost_to, stored_as
 from torch_xlite.lowering.checks import PASSED
 from torch_xlite.runtime import observers
 from torch_xlite.runtime.metrics import counts
@@ -37,11 +37,21 @@ class Run:
     """Spent on getting the program."""
     results: list[list[jax.Array]] = dataclasses.field(default_factory=list)
     """Empty until the program is dispatched, and then its arrays."""
-    failed_inputs: dict[int, Failure] | None = None
+    failed_inputs: dict[int, Failure] = dataclasses.field(default_factory=dict)
 
     @property
     def outputs(self) -> list[int]:
         return [self.slots[number] for number in self.program.outputs]
+
+
+class Outcome(NamedTuple):
+    """What a dispatched run changes, worked out beforehand so that the change is one step."""
+
+    arrays: dict[int, jax.Array]
+    stored: dict[int, Stored]
+    failures: dict[int, Failure]
+    """All of the store's."""
+    in_flight: Run | None
 
 
 class Executor:
@@ -79,13 +89,24 @@ class Executor:
         )
         return graph, list(numbers)
 
-    def dispatch(self, run: Run, entries: Sequence[Entry]) -> None:
-        """Start the program. Donated inputs are gone after this, so `commit` must follow."""
+    def arguments(self, run: Run, entries: Sequence[Entry]) -> list[jax.Array]:
+        """The program's arguments. Raises if it cannot have the memory that it needs."""
+        program, store = run.program, self.store
+        if program.executable is None:
+            return []
+        store.device.ensure_room(program.new_bytes)
+        arguments = [store.arrays[run.slots[number]] for number in program.inputs]
+        if words := b"".join([entry[2] for entry in entries]):
+            arguments.append(store.device.put(np.frombuffer(words, np.int64)))
+        return arguments
+
+    def dispatch(self, run: Run, arguments: list[jax.Array]) -> None:
+        """Start the program. Donated inputs are gone after this, so its outcome must be kept."""
         if not profiler._is_profiler_enabled:
-            self._start(run, entries)
+            self._start(run, arguments)
             return
         with observers.span("interpret" if run.program.interpreted else "run"):
-            self._start(run, entries)
+            self._start(run, arguments)
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # `settle` raises it.
                 jax.block_until_ready(run.results[0][-1:])
 
@@ -96,26 +117,25 @@ class Executor:
         if not modes.strict:
             observers.repeats.count(run.way, "a new program")
 
-    def _start(self, run: Run, entries: Sequence[Entry]) -> None:
-        program, store = run.program, self.store
+    def _start(self, run: Run, arguments: list[jax.Array]) -> None:
+        program = run.program
         if program.executable is None:
             run.results.append([])
             return
-        arguments = [store.arrays[run.slots[number]] for number in program.inputs]
-        if words := b"".join([entry[2] for entry in entries]):
-            arguments.append(store.device.put(np.frombuffer(words, np.int64)))
         # No bytecode runs between the call and the keeping of its results, so no Ctrl-C can.
         run.results.extend(map(program.executable.execute, [arguments]))
         counts.executions += not program.interpreted
 
-    def commit(self, run: Run) -> None:
-        """Put the results in their slots. Doing so twice is harmless."""
-        store, outputs = self.store, run.outputs
-        store.arrays.update(zip(outputs, run.results[0]))
-        store.stored.update(zip(outputs, map(stored_as, run.program.specs)))
-        if store.failures:
-            self._spread(run, {})
-        self.in_flight = run if run.results[0] else None
+    def outcome(self, run: Run) -> Outcome:
+        outputs, failures = run.outputs, self.store.failures
+        if failures:
+            run.failed_inputs = {n: failures[s] for n, s in enumerate(run.slots) if s in failures}
+        return Outcome(
+            dict(zip(outputs, run.results[0])),
+            dict(zip(outputs, map(stored_as, run.program.specs))),
+            self._spread(run, {})[0] if run.failed_inputs else failures,
+            run if run.results[0] else None,
+        )
 
     def settle(self) -> None:
         """Wait for the program in flight, and raise its first error."""
@@ -126,39 +146,35 @@ class Executor:
         try:
             last.block_until_ready()
         except jax.errors.JaxRuntimeError as error:
+            failure = lost_to(error, "finish a program")
+            self.store.fail(run.outputs, failure)
             self.in_flight = None
-            raise self.fail(run.outputs, error) from error
-        failures: dict[int, Failure] = {}
+            raise failure() from error
+        failed_entries: dict[int, Failure] = {}
         if run.program.checks:
-            verdicts = zip(run.program.checks, np.asarray(last).tolist())
-            for check, verdict in verdicts:
+            for check, verdict in zip(run.program.checks, np.asarray(last).tolist()):
                 if verdict != PASSED:
-                    failures.setdefault(check.entry, check.failure(verdict))
-            if failures:
-                self._spread(run, failures)
-        self.in_flight = None
-        for failure in failures.values():
-            raise failure()
+                    failed_entries.setdefault(check.entry, check.failure(verdict))
+        failures, first = self.store.failures, None
+        if failed_entries:
+            failures, first = self._spread(run, failed_entries)
+        if self.in_flight is run:  # A signal handler may have settled it meanwhile.
+            self.store.failures, self.in_flight = failures, None
+            if first is not None:
+                raise first()
 
-    def fail(self, slots: Collection[int], cause: Exception) -> Exception:
-        """Lose the slots to an error of XLA's, and give the exception that the user is to see."""
-        text = f"xlite could not run the pending ops, so their results are lost: {cause}"
-        exhausted = isinstance(cause, MemoryError) or "RESOURCE_EXHAUSTED" in text
-        error = torch.OutOfMemoryError if exhausted else RuntimeError
-        self.store.fail(slots, lambda: error(text))
-        return error(text)
-
-    def _spread(self, run: Run, failed_entries: dict[int, Failure]) -> None:
-        """Mark each output that depends on a failed input or entry, and only those."""
-        failures = self.store.failures
-        if run.failed_inputs is None:
-            run.failed_inputs = {n: failures[s] for n, s in enumerate(run.slots) if s in failures}
-        failed = run.graph.spread(run.failed_inputs, failed_entries)
+    def _spread(
+        self, run: Run, failed_entries: dict[int, Failure]
+    ) -> tuple[dict[int, Failure], Failure | None]:
+        """The store's failures once the run's outputs have theirs, and the first that is new."""
+        failures = self.store.failures.copy()
+        failed, first = run.graph.spread(run.failed_inputs, failed_entries)
         for number in run.program.outputs:
             if number in failed:
                 failures[run.slots[number]] = failed[number]
             else:
                 failures.pop(run.slots[number], None)
+        return failures, first
 
     def _restore_dtypes(self, graph: Graph, slots: list[int]) -> bool:
         """Give slots that hold raw bytes, as loaded ones do, the dtype that the graph reads.
@@ -172,9 +188,10 @@ class Executor:
                 number, spec = numbers[operand.position], stored_spec(operand.layout)
                 if number in raw and not operand.layout.empty and not signature.copies_storage:
                     raw.remove(number)
-                    host = np.asarray(self.store.arrays[slots[number]]).reshape(-1)
+                    array = self.store.arrays[slots[number]]
+                    host = np.asarray(array).reshape(-1)
                     if spec.dtype.itemsize > 1 and host.size == spec.nbytes:
                         typed = host.view(spec.dtype).reshape(spec.shape)
-                        self.store.put(slots[number], self.store.device.put(typed))
+                        self.store.replace(slots[number], array, self.store.device.put(typed))
                         changed = True
         return changed

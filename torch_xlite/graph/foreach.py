@@ -20,6 +20,7 @@ from torch_xlite.graph.signatures import Draft, dense, operands_of
 from torch_xlite.lowering import registry, schemas
 from torch_xlite.lowering.promotion import common_dtype
 from torch_xlite.lowering.schemas import OpOverload
+from torch_xlite.runtime import interruptions
 
 aten = torch.ops.aten
 
@@ -86,7 +87,8 @@ class Foreach:
             return as_loop
         try:
             results = _results(calls)
-        except Exception:
+        except Exception as error:
+            interruptions.pass_on(error)
             return as_loop
 
         rule, taken = self.element.rule, self.element.taken

@@ -5,7 +5,6 @@ Meta kernels miss many of the first and differ in the second. So the first call 
 the CPU kernel once, on placeholder values, and keeps only the layouts. No value comes from there.
 """
 
-import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,7 +17,9 @@ from torch_xlite import _C
 from torch_xlite.graph.call import Call, map_tensors, on_device, targets, tensors
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.schemas import OpOverload
+from torch_xlite.runtime import interruptions
 from torch_xlite.runtime.host import CPU, strided
+from torch_xlite.runtime.platform import is_out_of_memory
 
 
 def stand_ins(op: OpOverload, arguments: tuple[Any, ...]) -> list[Any]:
@@ -83,15 +84,16 @@ def probe(call: Call, infer: Callable[..., Any] | None) -> tuple[list[Any], tupl
 
     try:
         return run(None)
-    except MemoryError as error:
-        raise torch.OutOfMemoryError(f"xlite out of memory in {call.op}: {error}") from None
     except Exception as error:
-        if "DefaultCPUAllocator" in str(error):
+        interruptions.pass_on(error)
+        if is_out_of_memory(error):
             raise torch.OutOfMemoryError(f"xlite out of memory in {call.op}: {error}") from None
         # Zeros are no valid divisors, pivots or probabilities, and ones are a singular matrix.
         for fill in (lambda x: x.fill_(1), lambda x: x.ndim > 1 and x.diagonal(0, -2, -1).fill_(1)):
-            with contextlib.suppress(Exception):
+            try:
                 return run(fill)
+            except Exception as again:
+                interruptions.pass_on(again)
         raise error from None
 
 

@@ -6,13 +6,21 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import torch
 
 from torch_xlite.compiler.graph import Stored
 from torch_xlite.runtime.dtypes import Spec
-from torch_xlite.runtime.platform import Device
+from torch_xlite.runtime.platform import Device, is_out_of_memory
 
 Failure = Callable[[], Exception]
 """Makes the error that a lost value raises."""
+
+
+def lost_to(cause: Exception, task: str) -> Failure:
+    """The failure of results that an error of XLA's has cost. It does not keep that error alive."""
+    text = f"xlite could not {task}, so its results are lost: {type(cause).__name__}: {cause}"
+    error = torch.OutOfMemoryError if is_out_of_memory(cause) else RuntimeError
+    return lambda: error(text)
 
 
 class HostIndices(NamedTuple):
@@ -44,10 +52,17 @@ class Store:
         # No call comes between these, so no signal handler can either.
         self.arrays[slot], self.stored[slot] = array, stored
 
+    def replace(self, slot: int, old: jax.Array, new: jax.Array) -> None:
+        """Hold the same bytes as another array, unless the slot has changed meanwhile."""
+        stored = stored_as(Spec(new.shape, new.dtype))
+        if slot in self.arrays and self.arrays[slot] is old:
+            self.arrays[slot], self.stored[slot] = new, stored
+
     def upload(self, slot: int, host: np.ndarray) -> None:
         """Replace the slot's value by `host`, which nobody may write to again."""
-        self.drop([slot])
+        self.indices.pop(slot, None)
         self.put(slot, self.device.put(host))
+        self.failures.pop(slot, None)
         if host.dtype.kind in "iu" and host.itemsize >= 4:
             self.indices[slot] = HostIndices(host, int(host.min()), int(host.max()))
 
@@ -71,12 +86,12 @@ class Store:
     def fail(self, slots: Iterable[int], failure: Failure) -> None:
         """Lose the values of these slots. Each raises when it is read, until it is overwritten."""
         for slot in slots:
-            # It keeps a value, so that a program takes it as an input and passes the failure on.
-            self.upload(slot, np.zeros(1, np.int8))
             self.failures[slot] = failure
+            self.indices.pop(slot, None)
+            # It keeps a value, so that a program takes it as an input and passes the failure on.
+            self.put(slot, self.device.put(np.zeros(1, np.int8)))
 
-    def drop(self, slots: Iterable[int]) -> None:
-        slots = set(slots)
+    def drop(self, slots: set[int]) -> None:
         for table in (self.stored, self.arrays, self.failures, self.indices):
             for slot in table.keys() & slots:
-                del table[slot]
+                table.pop(slot, None)

@@ -1,14 +1,22 @@
 """Each device's tape: the ops that were called and have not yet run.
 
 Only a flush changes a slot that a pending op touches. One lock covers recording and flushing.
+
+Ctrl-C, a signal handler or a finalizer can come at any call or turn of a loop, and the last two may
+use the device. So each change of state is a run of statements with neither, and a flush checks
+there that no other has overtaken it.
 """
 
-import contextlib
 import dataclasses
+import itertools
+import operator
+import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from torch_xlite import _C
@@ -16,14 +24,16 @@ from torch_xlite.compiler.layout import read_host
 from torch_xlite.compiler.signature import Entry, Number, Signature
 from torch_xlite.graph import modes
 from torch_xlite.graph.executor import Executor, Run
-from torch_xlite.graph.store import Store
-from torch_xlite.runtime import observers
+from torch_xlite.graph.store import Failure, Store, lost_to
+from torch_xlite.runtime import interruptions, observers
 from torch_xlite.runtime.platform import Device, process
 
 # Past this many ops the tape is cut at the next place that repeats, and at twice as many anywhere.
 MAX_OPS = 2048
 # Uploads stay in memory while a pending op needs them.
 MAX_UPLOADED_BYTES = 1 << 28
+
+T = TypeVar("T")
 
 
 class NeedsValues(Exception):
@@ -41,7 +51,7 @@ class Capture:
 class Tape:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.lock = threading.RLock()
+        self.lock: Any = threading.RLock()
         self.store = Store(device)
         self.executor = Executor(self.store)
         self.entries: list[Entry] = []
@@ -52,7 +62,7 @@ class Tape:
         self._dead: set[int] = set()
         self._uploaded_bytes = 0
         self._anchor: Signature | None = None
-        self._flushing = False
+        self._started: tuple[Run, list[Entry]] | None = None
 
     def record(self, signature: Signature, slots: tuple[int, ...], words: bytes) -> None:
         """Append an op that only makes new tensors. Every op pays for each line here."""
@@ -79,28 +89,26 @@ class Tape:
                     continue
                 offset = 0 if word is None else memoryview(words).cast("q")[word]
                 bounds.check(read_host(known.values, layout, offset))
-            for operand in signature.written:
-                self._written.add(slots[operand.position])
-            self.record(signature, slots, words)
+            entry = [(signature, slots, words)]
+            written = {slots[operand.position] for operand in signature.written}
+            self._written |= written
+            self.entries += entry
+            if len(self.entries) >= MAX_OPS or modes.blocking.holders:
+                self._consider_cut(signature)
 
     def flush(self, cause: str) -> None:
         """Start the pending ops once the program before has ended. `explain()` shows the cause."""
         with self.lock:
             if self.capture is not None:
                 raise NeedsValues
-            if self._flushing:
-                raise RuntimeError("Cannot wait for xlite in a finalizer or signal handler")
-            process.refuse_bad_fork()
-            try:
-                self._flushing = True
-                # A slot that dies later may have ops that are recorded later, so this comes first.
-                self._dead.update(_C.drain_dead_slots(self.device.index))
-                self.executor.settle()
-                if self.entries:
-                    self._run(cause)
-                self._bury()
-            finally:
-                self._flushing = False
+            if self._started is not None:
+                self._finish(*self._started)
+            # A slot that dies later may have ops that are recorded later, so this comes first.
+            self._dead.update(_C.drain_dead_slots(self.device.index))
+            failure = self._run(self.entries[:], cause)
+            self._bury()
+        if failure is not None:
+            raise failure()
 
     def synchronize(self) -> None:
         """Run the pending ops and wait for them."""
@@ -113,7 +121,6 @@ class Tape:
         with self.lock:
             if slot in self._written or slot not in self.store.arrays or self.capture is not None:
                 self.flush("a value is read on the host")
-            process.refuse_bad_fork()
             self.executor.settle()
             return self.store.download(slot)
 
@@ -125,36 +132,49 @@ class Tape:
             if self.capture is not None:
                 self.capture.constants[slot] = host
                 return True
-            if self._uploaded_bytes > MAX_UPLOADED_BYTES:
-                self.flush("uploads have piled up")
+            self._make_room(host.nbytes)
             if slot in self.store.arrays:
                 self.executor.settle()  # Or its failure would be blamed on the new value.
-            self._uploaded_bytes += host.nbytes + 1024
             self.store.upload(slot, host)
             return True
 
-    @contextlib.contextmanager
-    def capturing(self) -> Iterator[Capture]:
-        """Set aside what is recorded within. Other threads wait meanwhile."""
+    def adopt(self, slot: int, array: jax.Array) -> None:
+        """Make an array that its owner keeps the value of a new slot."""
         with self.lock:
-            outer = self.entries, self.capture
+            self._make_room(array.nbytes)
+            self.store.put(slot, array, shared=True)
+
+    def captured(self, function: Callable[[], T]) -> tuple[Capture, T]:
+        """Call the function, and set aside what it records. Other threads wait meanwhile."""
+
+        def call() -> tuple[Capture, T]:
+            outer, capture = (self.entries, self.capture), Capture()
             try:
-                self.capture = Capture()
-                self.entries = self.capture.entries
-                yield self.capture
+                self.entries, self.capture = capture.entries, capture
+                return capture, function()
             finally:
                 self.entries, self.capture = outer
 
+        with self.lock:
+            return interruptions.postponed(call)
+
+    def _make_room(self, nbytes: int) -> None:
+        if self._uploaded_bytes > MAX_UPLOADED_BYTES:
+            self.flush("uploads have piled up")
+        self._uploaded_bytes += nbytes + 1024
+
     def _is_touched(self, slot: int) -> bool:
         if self.capture is not None:
-            return any(slot in slots for _, slots, _ in self.entries)
-        for _, slots, _ in self.entries[self._scanned :]:
-            self._touched.update(slots)
-        self._scanned = len(self.entries)
-        return slot in self._touched
+            return slot in _slots_of(self.entries)
+        touched = self._touched
+        scanned = len(self.entries)
+        touched.update(_slots_of(self.entries[self._scanned :]))
+        if touched is self._touched:
+            self._scanned = scanned
+        return slot in touched
 
     def _consider_cut(self, latest: Signature) -> None:
-        if self.capture is not None or self._flushing:
+        if self.capture is not None:
             return
         if modes.blocking:
             self.synchronize()
@@ -167,41 +187,84 @@ class Tape:
         if latest is self._anchor or len(self.entries) >= 2 * MAX_OPS:
             self.flush("the tape is full")
 
-    def _run(self, cause: str) -> None:
-        entries = self.entries[:]  # A finalizer may record more at any time.
-        run: Run | None = None
+    def _run(self, entries: list[Entry], cause: str) -> Failure | None:
+        """Run these first ops of the tape. If XLA cannot run one of them, give its failure."""
+        self.executor.settle()
+        if not entries:
+            return None
         try:
-            run = self.executor.prepare(entries, self._dead)
-            self.executor.dispatch(run, entries)
-            self._finish(run, entries)
-        except BaseException as error:
-            if run is not None and run.results:
-                self._finish(run, entries)
-            elif isinstance(error, Exception):
-                written = {slots[o.position] for s, slots, _ in entries for o in s.written}
-                failure = self.executor.fail(written, error)
-                self._finish(None, entries)
-                raise failure from error
-            raise  # Ctrl-C before the dispatch leaves the ops pending.
+            run = self.executor.prepare(entries, self._unneeded(len(entries)))
+            arguments = self.executor.arguments(run, entries)
+            if not self._begins_with(entries):
+                return None
+            self._started = run, entries
+            self.executor.dispatch(run, arguments)
+        except Exception as error:
+            interruptions.pass_on(error)
+            return self._recover(entries, cause, error)
+        self._finish(run, entries)
         if run.seconds or observers.listeners:
             self.executor.announce(run, cause)
+        return None
+
+    def _recover(self, entries: list[Entry], cause: str, error: Exception) -> Failure | None:
+        """Run ops that XLA refused in halves, so that only those at fault are lost."""
+        if not self._begins_with(entries):
+            return None
+        self._bury()
+        if half := len(entries) // 2:
+            failures = self._run(entries[:half], cause), self._run(entries[half:], cause)
+            return failures[0] or failures[1]
+        signature, slots, _ = entries[0]
+        failure = lost_to(error, f"run {signature.op}")
+        self.store.fail([slots[operand.position] for operand in signature.written], failure)
+        self._finish(None, entries)
+        return failure
 
     def _finish(self, run: Run | None, entries: list[Entry]) -> None:
-        """Take ops that have run off the tape. Doing so twice is harmless."""
-        if run is not None:
-            self.executor.commit(run)
-        for slot in self.store.indices.keys() & self._written:
-            del self.store.indices[slot]
+        """Put the results in their slots and take the ops off the tape, all at once or not."""
+        if run is not None and not run.results:
+            return
+        store, count, empty = self.store, len(entries), (set[int](), set[int]())
+        for slot in store.indices.keys() & self._written:
+            store.indices.pop(slot, None)
+        outcome = None if run is None else self.executor.outcome(run)
         if self.entries and self.entries[0] is entries[0]:
-            self._touched, self._scanned = set(), 0
-            del self.entries[: len(entries)]
-        if not self.entries:
-            self._written.clear()
+            if outcome is not None:
+                store.arrays |= outcome.arrays
+                store.stored |= outcome.stored
+                store.failures, self.executor.in_flight = outcome.failures, outcome.in_flight
+            del self.entries[:count]
+            self._touched, self._scanned, self._started = empty[0], 0, None
+            if not self.entries:
+                self._written = empty[1]
+
+    def _begins_with(self, entries: list[Entry]) -> bool:
+        return bool(self.entries) and self.entries[0] is entries[0]
+
+    def _unneeded(self, after: int) -> set[int]:
+        """The dead slots that no op needs, from this place on the tape."""
+        later = self.entries[after:]
+        return self._dead.difference(_slots_of(later)) if later else self._dead
 
     def _bury(self) -> None:
-        self.store.drop(self._dead)
-        self._dead.clear()
+        slots = self._unneeded(0).copy()
+        self.store.drop(slots)
+        self._dead -= slots
         self._uploaded_bytes = 0
+
+
+def _slots_of(entries: Iterable[Entry]) -> Iterator[int]:
+    return itertools.chain.from_iterable(map(operator.itemgetter(1), entries))
+
+
+class _Forbidden:
+    """Stands for a lock in a forked child, where its holder may no longer exist."""
+
+    def __enter__(self) -> None:
+        process.refuse_bad_fork()
+
+    def __exit__(self, *_: Any) -> None: ...
 
 
 class Tapes(dict[int, Tape]):
@@ -215,5 +278,10 @@ class Tapes(dict[int, Tape]):
             if tape.entries:
                 tape.flush(cause)
 
+    def forbid(self) -> None:
+        for tape in self.values():
+            tape.lock = _Forbidden()
+
 
 tapes = Tapes()
+os.register_at_fork(after_in_child=tapes.forbid)

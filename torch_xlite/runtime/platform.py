@@ -15,6 +15,9 @@ import numpy as np
 
 from torch_xlite import _compat
 
+# Asking for less than this would cost small programs more time than it is worth.
+_LARGE_BYTES = 1 << 25
+
 
 class Device:
     """One of JAX's local devices."""
@@ -31,6 +34,14 @@ class Device:
         if self.platform == "cpu":
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return self.jax.memory_stats()["bytes_limit"]
+
+    def ensure_room(self, nbytes: int) -> None:
+        """Raise MemoryError unless a program can have this much more memory.
+
+        On the CPU, XLA allocates only after it has taken over the buffers of donated inputs.
+        """
+        if nbytes >= _LARGE_BYTES and self.platform == "cpu":
+            np.empty(nbytes, np.uint8)
 
     def put(self, host: np.ndarray) -> jax.Array:
         """An array of these values. It may share the memory, so nobody may write to it again."""
@@ -51,6 +62,12 @@ class Device:
             jax.transfer_guard("allow"),
         ):
             yield
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether NumPy, XLA or PyTorch's CPU allocator raised this for want of memory."""
+    signs = "RESOURCE_EXHAUSTED", "Out of memory", "DefaultCPUAllocator"
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 class _Process:
