@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import jaxlib
 import torch
 from setuptools import setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 
 TORCH = torch.__version__.partition("+")[0]
+HEADERS = [*include_paths(), Path(jaxlib.__file__).with_name("include")]
 
 
 class Build(BuildExtension):
@@ -26,7 +28,7 @@ setup(
             depends=sorted(map(str, Path("csrc").glob("*.h"))),
             extra_compile_args=[
                 *("-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra"),
-                *(f"-isystem{path}" for path in include_paths()),  # Warn of our code alone.
+                *(f"-isystem{path}" for path in HEADERS),  # Warn of our code alone.
             ],
         )
     ],

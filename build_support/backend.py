@@ -11,6 +11,8 @@ from typing import Any
 from setuptools.build_meta import *  # noqa: F403
 
 TESTED_TORCH = "2.13.0"
+# XLA runs a handler that was built with the headers of an older release, but not of a newer one.
+OLDEST_JAXLIB = "0.10.2"
 
 
 def target_torch() -> str:
@@ -23,7 +25,7 @@ def target_torch() -> str:
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
-    return [f"torch=={target_torch()}", "ninja", "numpy"]
+    return [f"torch=={target_torch()}", f"jaxlib=={OLDEST_JAXLIB}", "ninja", "numpy"]
 
 
 get_requires_for_build_sdist = get_requires_for_build_editable = get_requires_for_build_wheel

@@ -8,6 +8,7 @@
 #include "generator.h"
 #include "guard.h"
 #include "kernel.h"
+#include "library.h"
 
 PYBIND11_MODULE(_C, m) {
   m.attr("MAX_DEVICES") = xlite::kMaxDevices;
@@ -19,6 +20,7 @@ PYBIND11_MODULE(_C, m) {
     const auto value = torch::jit::toIValue(number, c10::NumberType::get());
     return at::native::wrapped_scalar_tensor(value.toScalar());
   });
+  m.attr("LIBRARY_HANDLER") = pybind11::capsule(xlite::library_handler());
   m.def("claim", xlite::claim);
   m.def("drain_dead_slots", xlite::drain_dead_slots);
   m.def("default_generator", xlite::default_generator);

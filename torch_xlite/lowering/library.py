@@ -1,0 +1,73 @@
+"""Calls one of ATen's kernels inside an XLA program, where XLA's own is far slower.
+
+This is for large arrays on the CPU platform. A rule that uses it has a portable form too.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from torch_xlite import _C
+from torch_xlite.lowering.schemas import OpOverload
+from torch_xlite.runtime.dtypes import Spec
+
+_TARGET = "xlite_aten"
+
+# ATen allocates each result, which is then copied. A piece this small is still in the cache.
+_PIECE_BYTES = 1 << 20
+
+jax.ffi.register_ffi_target(_TARGET, _C.LIBRARY_HANDLER, platform="cpu")
+
+
+class Cut(NamedTuple):
+    """An operand of which each piece of a call sees only its own rows."""
+
+    array: Array
+
+
+def on_cpu() -> bool:
+    """Whether the program being traced is for the CPU platform."""
+    return jax.default_device.value.platform == "cpu"
+
+
+def pieces(rows: int, nbytes: int = 0) -> int:
+    """Into how many pieces to cut this many rows, whose results have this size."""
+    threads = len(os.sched_getaffinity(0))
+    if 2 * rows <= threads:
+        return 1  # ATen then spreads the work over its own threads.
+    return min(rows, threads * max(1, nbytes // (threads * _PIECE_BYTES)))
+
+
+def call(
+    op: OpOverload,
+    arguments: Sequence[Any],
+    results: Mapping[int, Spec],
+    count: int,
+    channels_last: bool = False,
+) -> Sequence[Array]:
+    """Run the op in `count` pieces, and join the pieces' results along the first axis.
+
+    There is one argument for each of the schema's: an array, a `Cut`, None, or integers or bools.
+    `results` picks among the op's returns by position. With `channels_last`, the kernel sees the
+    last axis of each array as its second.
+    """
+    operands, words = [], []
+    for argument in arguments:
+        if isinstance(argument, Cut | Array):
+            operands.append(argument.array if isinstance(argument, Cut) else argument)
+            words.append(int(isinstance(argument, Cut)))
+        else:
+            words += [-1] if argument is None else [np.size(argument), *np.ravel(argument)]
+    return jax.ffi.ffi_call(_TARGET, [jax.ShapeDtypeStruct(*spec) for spec in results.values()])(
+        *operands,
+        name=op._schema.name,
+        overload=op._schema.overload_name,
+        arguments=np.array(words, np.int64),
+        returns=np.array(list(results), np.int64),
+        pieces=np.int64(count),
+        channels_last=channels_last,
+    )
