@@ -11,6 +11,7 @@ from torch_xlite import _C
 from torch_xlite.compiler.layout import Layout
 from torch_xlite.compiler.signature import Number, Operand, Signature, Unread
 from torch_xlite.graph.call import Call, Plan, leaves, map_tensors, on_device, targets, tensors
+from torch_xlite.lowering import schemas
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.registry import Parameter, Role
 from torch_xlite.runtime.host import CPU
@@ -32,6 +33,9 @@ class Draft:
             self._fresh(self.results[index]) if target is None else arguments[target]
             for index, target in enumerate(targets(call.op))
         )
+        if schemas.skips_writes(call.op, call.arguments):
+            kept = self.destinations[: len(returns)]
+            self.destinations = kept + (None,) * (len(self.destinations) - len(kept))
         self.arguments = tuple(map(_as_taken, parameters, arguments))
         self.on_host = tuple(
             CPU

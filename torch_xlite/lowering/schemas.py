@@ -24,6 +24,12 @@ def is_written(op: OpOverload, argument: torch.Argument) -> bool:
     return argument.is_write or argument.name in HIDDEN_WRITES.get(op._schema.name, ())
 
 
+def skips_writes(op: OpOverload, values: Sequence[Any]) -> bool:
+    """Whether this call leaves alone the arguments that the op can write, `out=` apart."""
+    named = {argument.name: value for argument, value in zip(op._schema.arguments, values)}
+    return "running_mean" in named and named.get("training") is False
+
+
 def may_be_on_host(argument: torch.Argument) -> bool:
     """Whether the argument may hold CPU tensors, as on CUDA: lists of indices, and lengths."""
     return str(argument.type) == "List[Optional[Tensor]]" or argument.name.endswith("_lengths")
