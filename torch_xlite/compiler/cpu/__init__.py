@@ -4,12 +4,14 @@ Rules stay portable, and what is known of this one backend stands here. No pass 
 computed, apart from the order of the terms of a sum.
 """
 
+import functools
 from typing import Any
 
+import jax
 from jax import Array, lax
 from jax.extend import core
 
-from torch_xlite.compiler.cpu import dots, fusion, reductions, top_k
+from torch_xlite.compiler.cpu import dots, fusion, reductions, top_k, transposes
 from torch_xlite.compiler.cpu.nodes import flatten
 
 DISABLED_PASSES = (
@@ -21,6 +23,8 @@ _PRODUCTS = ("dot_general", "conv_general_dilated")
 
 def run(program: core.ClosedJaxpr, *arguments: Array) -> list[Array]:
     """Trace the program again, in its faster form."""
+    if transposes.has_images(program):
+        program = jax.make_jaxpr(functools.partial(transposes.run, program))(*arguments)
     nodes, results = flatten(program, arguments)
     kept = fusion.values_to_keep(nodes, results)
     for node in nodes:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -40,11 +40,15 @@ class Node:
         return _compat.bind(self.eqn, arrays, changes)
 
 
-def flatten(program: core.ClosedJaxpr, arguments: Sequence[Any]) -> tuple[list[Node], list[Value]]:
-    """The operations that the results depend on, with calls inlined, and the results."""
+def flatten(
+    program: core.ClosedJaxpr,
+    arguments: Sequence[Any],
+    whole: Callable[[Any], bool] = lambda eqn: False,
+) -> tuple[list[Node], list[Value]]:
+    """The operations that the results depend on, and the results. Calls not `whole` are inlined."""
     nodes: list[Node] = []
     inputs = [Value(var.aval, array=array) for var, array in zip(program.jaxpr.invars, arguments)]
-    results = _inline(program, inputs, nodes)
+    results = _inline(program, inputs, nodes, whole)
     needed, live = set(results), []
     for node in reversed(nodes):
         if node.eqn.effects or not needed.isdisjoint(node.outputs):
@@ -53,7 +57,9 @@ def flatten(program: core.ClosedJaxpr, arguments: Sequence[Any]) -> tuple[list[N
     return live[::-1], results
 
 
-def _inline(program: core.ClosedJaxpr, inputs: list[Value], nodes: list[Node]) -> list[Value]:
+def _inline(
+    program: core.ClosedJaxpr, inputs: list[Value], nodes: list[Node], whole: Callable[[Any], bool]
+) -> list[Value]:
     jaxpr = program.jaxpr
     values = dict(zip(jaxpr.invars, inputs))
     values.update(
@@ -65,8 +71,8 @@ def _inline(program: core.ClosedJaxpr, inputs: list[Value], nodes: list[Node]) -
 
     for eqn in jaxpr.eqns:
         node = Node(eqn, [read(atom) for atom in eqn.invars])
-        if node.name in _CALLS:
-            node.outputs = _inline(eqn.params[_CALLS[node.name]], node.inputs, nodes)
+        if node.name in _CALLS and not whole(eqn):
+            node.outputs = _inline(eqn.params[_CALLS[node.name]], node.inputs, nodes, whole)
         else:
             node.outputs = [Value(var.aval, node) for var in eqn.outvars]
             nodes.append(node)
