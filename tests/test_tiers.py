@@ -34,6 +34,16 @@ class TestTiers(TestCase):
         metrics = torch.xlite.metrics()
         self.assertEqual((metrics.compiles, metrics.interpreted), (3, 17))
 
+    def test_a_long_tape_of_new_shapes_is_compiled_once_they_return(self, device):
+        compiles = []
+        for size in (2, 3, 4, 3):
+            x = torch.zeros(size).to(device)
+            for _ in range(tiers.LONG):
+                x = x + 1
+            self.assertEqual(x.tolist(), [tiers.LONG] * size)
+            compiles.append(torch.xlite.metrics().compiles)
+        self.assertEqual(compiles, [1, 1, 1, 2])
+
     def test_strict_compiles_every_shape(self, device):
         with torch.xlite.strict():
             for size in range(2, 8):

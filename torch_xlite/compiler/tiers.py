@@ -24,6 +24,8 @@ COMPILE_COST = 16
 FULL_BUDGET = 3 * COMPILE_COST
 RECURRENCES = 48
 """The runs op by op after which a graph is compiled whatever the budget."""
+LONG = 64
+"""The ops from which a compile takes about a second."""
 MAX_REMEMBERED = 4096
 
 
@@ -54,12 +56,17 @@ def loaded(graph: Graph, device: Device) -> Program | None:
 def obtain(graph: Graph, device: Device, must_compile: bool) -> Program:
     """A program for a graph that has none loaded."""
     family = _family(hash(tuple(signature.op for signature in graph.signatures)))
-    if family.budget < COMPILE_COST and not must_compile and device.platform == "cpu":
-        if len(family.recurrences) >= MAX_REMEMBERED:
-            family.recurrences.clear()
-        family.recurrences[key := hash(graph)] += 1
-        if family.recurrences[key] <= RECURRENCES:
-            return interpreted(graph, device, compiled)
+    if len(family.recurrences) >= MAX_REMEMBERED:
+        family.recurrences.clear()
+    shapes = hash(graph.signatures)
+    seen = family.recurrences[shapes]
+    # A long compile is staked on shapes that may never return only if the last ones paid.
+    needed = COMPILE_COST if seen or len(graph.signatures) < LONG else FULL_BUDGET
+    pays = family.budget >= needed or seen >= RECURRENCES
+    if not (pays or must_compile or device.platform != "cpu"):
+        family.recurrences[shapes] += 1
+        return interpreted(graph, device, compiled)
+    family.recurrences[shapes] = 1
     family.budget = max(0, family.budget - COMPILE_COST)
     program = compiled(graph, device)
     _families[program] = family
