@@ -31,7 +31,7 @@ MOST_BYTES_PER_ELEMENT = 16
 def seconds(work, x):
     """The median time of a call in a short run of them, waiting for each result."""
     times = []
-    for _ in range(5):
+    for _ in range(15):
         start = time.perf_counter()
         result = work(x)
         if not result.is_cpu:
@@ -40,7 +40,7 @@ def seconds(work, x):
     return statistics.median(times)
 
 
-def speed(rounds=7):
+def speed(rounds=5):
     print(f"{'':20}{'n':>10}{'CPU ms':>9}{'xlite ms':>10}{'ratio':>7}{'target':>8}")
     for name, (target, work) in WORKLOADS.items():
         for n in SIZES:

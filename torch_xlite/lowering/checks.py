@@ -42,7 +42,7 @@ def require(ok: Array, message: str, error: type[Exception] = RuntimeError, valu
     """
     least = np.int64(PASSED + 1)
     at_fault = jnp.where(ok, least, jnp.asarray(value, np.int64))
-    # XLA fuses a reduction of two arrays into one loop. It would store a single array first.
+    # A reduction of two arrays is one loop. That of a single array is split into several kernels.
     held, worst = lax.reduce(
         (jnp.broadcast_to(ok, at_fault.shape).astype(bool), at_fault),
         (np.True_, least),
