@@ -37,6 +37,11 @@ def leaky_relu_backward(grad: Array, x: Array, slope: Scalar, is_result: bool) -
     return jnp.where(x > 0, grad, grad * slope)
 
 
+@lowers(aten.hardshrink_backward, aten.softshrink_backward, promote=Promote.COMMON)
+def shrink_backward(grad: Array, x: Array, limit: Scalar) -> Array:
+    return jnp.where(jnp.abs(x) <= limit, 0, grad)
+
+
 @lowers(aten.gelu, promote=Promote.WIDEN)
 def gelu(x: Array, *, approximate: str) -> Array:
     return x * _gelu_gate(x, approximate)
