@@ -58,6 +58,30 @@ class TestCompile(TestCase):
 
         self.assertMatchesCpu(run, device, sample(3).requires_grad_(), sample(5).requires_grad_())
 
+    @parametrize("backend", ["inductor", "xlite"])
+    def test_a_checkpoint_recomputes_the_same_dropout_mask(self, device, backend):
+        def inner(x):
+            return checkpoint(nn.functional.dropout, x, use_reentrant=False)
+
+        @torch.compile(backend=backend, fullgraph=True)
+        def function(x):
+            return checkpoint(inner, x, use_reentrant=True)
+
+        ones = torch.ones(64).to(device).requires_grad_()
+        kept = function(ones)
+        kept.sum().backward()
+        self.assertEqual(set(kept.tolist()), {0, 2})
+        self.assertEqual(ones.grad.tolist(), kept.tolist())
+
+    def test_autocast_within(self, device):
+        @torch.compile(fullgraph=True)
+        def function(x):
+            with torch.autocast("xlite", torch.bfloat16):
+                return x @ x
+
+        expected = torch.full((2, 2), 2, dtype=torch.bfloat16)
+        self.assertEqual(function(torch.ones(2, 2).to(device)).cpu(), expected)
+
     def test_only_the_users_frames_are_traced(self, device):
         traced = []
 

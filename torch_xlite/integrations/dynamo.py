@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 from torch_xlite import _compat
 from torch_xlite.graph.call import on_device, tensors
@@ -21,7 +22,25 @@ def install() -> None:
 
 def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
     """The backend "xlite". What it saves over a plain call is the model's own Python."""
+    for module in graph.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            _restore_checkpoints(module)
     return graph.forward
+
+
+def _restore_checkpoints(module: torch.fx.GraphModule) -> None:
+    """Dynamo's stand-in leaves replaying random draws to Inductor, so dropout would go wrong."""
+    stand_in = torch.ops.higher_order.tag_activation_checkpoint
+    for node in module.graph.find_nodes(op="call_function", target=stand_in):
+        node.target = _checkpoint
+        module.recompile()
+
+
+def _checkpoint(body: torch.fx.GraphModule, *args: Any, **options: Any) -> Any:
+    options["use_reentrant"] = False
+    if "_checkpoint_context_fn" in body.meta:
+        options["context_fn"] = body.meta["_checkpoint_context_fn"]
+    return checkpoint(body, *args, **options)
 
 
 def _register() -> None:
