@@ -148,6 +148,8 @@ class TestCallJax(TestCase):
             call_jax(gate, x, torch.ones(2))
         with self.assertRaisesRegex(RuntimeError, "on xlite:0 and xlite:1"):
             call_jax(gate, x, torch.ones(2).to("xlite:1"))
+        with self.assertRaisesRegex(TypeError, "hashable constants, but got ndarray"):
+            call_jax(gate, x, np.ones(2))
         with self.assertRaisesRegex(ValueError, "has side effects"):
             call_jax(lambda x: jax.debug.print("{}", x), x)
 

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -49,6 +50,11 @@ class _Constant:
     value: Any
     text: str
     """Tells apart values that are equal, such as 1, 1.0 and True."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.value, Hashable):
+            kind = type(self.value).__name__
+            raise TypeError(f"call_jax takes tensors and hashable constants, but got {kind}")
 
 
 class _Traced:
@@ -198,3 +204,7 @@ class _Apply(torch.autograd.Function):
     def vmap(_: Any, dims: tuple[int | None, ...], traced: _Traced, *tensors: torch.Tensor) -> Any:
         batched = _trace_batch(traced, dims[1:], tuple(map(_spec, tensors)))
         return _Apply.apply(batched, *tensors), 0
+
+
+# `apply` asks for this at every call, and working it out took a quarter of a call's time.
+vars(_Apply.forward)["__signature__"] = inspect.signature(_Apply.forward)
