@@ -3,6 +3,7 @@
 import datetime
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -107,6 +108,23 @@ def ddp():
         assert_trained_as_one_process(train(model, "xlite", slice(RANK, None, 2)))
 
 
+def sync_batch_norm():
+    """Ranks with unequal shares of a batch act as one BatchNorm that sees all of it."""
+
+    def run(norm, device, rows):
+        norm, x = filled(norm).to(device), (sample(5, 3, 2)[rows] + 1).to(device).requires_grad_()
+        result = norm(x)
+        result.backward(sample(5, 3, 2, seed=1)[rows].to(device))
+        grads = torch.stack([norm.weight.grad, norm.bias.grad])
+        return result.detach(), x.grad, grads, norm.running_mean, norm.running_var
+
+    rows = slice(RANK, None, 2)
+    actual = run(nn.SyncBatchNorm(3), "xlite", rows)
+    dist.all_reduce(actual[2])
+    result, slope, *rest = run(nn.BatchNorm1d(3), "cpu", slice(None))
+    assert_close([tensor.cpu() for tensor in actual], [result[rows], slope[rows], *rest])
+
+
 def sharded():
     model = network("xlite")
     fully_shard(model[0])
@@ -149,9 +167,11 @@ def a_forgotten_handle_warns():
 def a_dead_peer_raises():
     model = DistributedDataParallel(network("xlite"))
     loss = model(sample(2, 4).to("xlite")).sum()
-    dist.barrier()
     if RANK:
+        while not (FOLDER / "ready").exists():  # A barrier could itself fail from the exit.
+            time.sleep(0.01)
         os._exit(0)
+    (FOLDER / "ready").touch()
     with pytest.raises(RuntimeError, match="peer"):
         loss.backward()
     assert (torch.ones(1).to("xlite") + 1).item() == 2
@@ -166,6 +186,7 @@ if __name__ == "__main__":
         strided_tensors_objects_and_polling()
         a_forgotten_handle_warns()
         ddp()
+        sync_batch_norm()
         dtensor()
         fsdp_and_its_checkpoint()
         a_dead_peer_raises()

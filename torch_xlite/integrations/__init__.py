@@ -9,6 +9,7 @@ from torch_xlite.integrations import (
     rng_prims,
     rnn,
     serialization,
+    sync_batch_norm,
     transformer,
 )
 
@@ -22,5 +23,6 @@ def install() -> None:
     dlpack.install()
     dynamo.install()
     distributed.install()
+    sync_batch_norm.install()
     serialization.install()
     huggingface.install()
