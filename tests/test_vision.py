@@ -51,6 +51,7 @@ LARGE = named(
     depthwise=(lambda *a: F.conv2d(*a, 2, 2, 2, 12), (4, 12, 80, 75), (12, 1, 3, 3)),
     wide_depthwise=(lambda *a: F.conv2d(*a, 1, 3, 1, 12), (3, 12, 20, 20), (12, 1, 7, 7)),
     pointwise=(lambda *a: F.conv2d(*a, 2), (4, 64, 31, 30), (12, 64, 1, 1)),
+    few_places=(lambda *a: F.conv2d(*a, 2, 1), (2, 256, 5, 6), (12, 256, 3, 3)),
     line=(lambda *a: F.conv1d(*a, 2, 2), (3, 16, 500), (12, 16, 5)),
     volume=(lambda *a: F.conv3d(*a, 1, 1), (2, 4, 6, 10, 9), (12, 4, 3, 3, 3)),
     transposed=(lambda *a: F.conv_transpose2d(*a, 2, 1, 1, 2), (3, 32, 12, 13), (32, 6, 3, 3)),

@@ -26,7 +26,7 @@ aten = torch.ops.aten
 
 # From this many multiplications on, ATen's kernel makes up for the cost of calling it.
 _LARGE = 1 << 19
-# The most weights that a depthwise kernel may have to be written as a sum of shifted images.
+# The largest kernel for which the shifted images are written out one by one.
 _MOST_TAPS = 25
 
 
@@ -58,14 +58,12 @@ def convolution(
     options = _Options(stride, padding, dilation, transposed, output_padding, groups)
     x, weight = channels_last(x), channels_last(weight)
     shape = (out.shape[0], *out.shape[2:], out.shape[1])
-    rounds_once = bias is None or opmath(x.dtype) == x.dtype
     if _wants_library(x, weight, shape, options) and not _is_stencil(x, weight, options):
-        result = Spec(shape, x.dtype)
-        arguments = Cut(x), weight, None if rounds_once else bias
-        y = _call(aten.convolution.default, arguments, options, (), 0, result)
-        bias = bias if rounds_once else None
-    else:
-        y = _convolve(x, weight, shape, options)
+        op, arguments = aten.convolution.default, (Cut(x), weight, bias, *options)
+        count = _pieces(x, weight, shape, out.nbytes)
+        (y,) = library.call(op, arguments, {0: Spec(shape, x.dtype)}, count, channels_last=True)
+        return channels_second(y)
+    y = _convolve(x, weight, shape, options)
     return channels_second(y if bias is None else y + widen(bias))
 
 
@@ -84,16 +82,14 @@ def convolution_backward(
     output_mask: Sequence[bool],
 ) -> tuple[Array | None, ...]:
     options = _Options(stride, padding, dilation, transposed, output_padding, groups)
-    shape, grad_bias = weight.shape, channel_sum(widen(grad))
+    grad_bias = channel_sum(widen(grad))
     grad, x, weight = map(channels_last, (grad, x, weight))
     if _wants_library(x, weight, grad.shape, options):
         grad_x, grad_weight = _library_gradients(grad, x, weight, options)
     else:
         y, pull = jax.vjp(lambda *both: _convolve(*both, grad.shape, options), x, weight)
         grad_x, grad_weight = pull(grad.astype(y.dtype))
-    # XLA copies a result twice if it ends in a transposition, but not if a reshape follows.
-    grad_weight = lax.collapse(grad_weight, 1, -1).mT.reshape(shape)
-    return channels_second(grad_x), grad_weight, grad_bias
+    return channels_second(grad_x), jnp.moveaxis(grad_weight, -1, 1), grad_bias
 
 
 @decomposes(aten._convolution)
@@ -102,9 +98,11 @@ def traced_convolution(*arguments: Any) -> torch.Tensor:
     return aten.convolution(*arguments[:9])
 
 
-def _is_pointwise(weight: Array, options: _Options) -> bool:
-    plain = options.groups == 1 and not options.transposed and not any(options.padding)
-    return plain and math.prod(weight.shape[1:-1]) == 1
+def _is_product(weight: Array, shape: Ints, options: _Options) -> bool:
+    """Whether to multiply a matrix of patches by the weights, which then need no reordering."""
+    taps, places = math.prod(weight.shape[1:-1]), math.prod(shape[:-1])
+    few_patches = taps <= _MOST_TAPS and places <= 2 * len(weight) and library.on_cpu()
+    return options.groups == 1 and not options.transposed and (taps == 1 or few_patches)
 
 
 def _is_stencil(x: Array, weight: Array, options: _Options) -> bool:
@@ -115,7 +113,7 @@ def _is_stencil(x: Array, weight: Array, options: _Options) -> bool:
 def _wants_library(x: Array, weight: Array, shape: Ints, options: _Options) -> bool:
     places = math.prod((x.shape if options.transposed else shape)[:-1])
     large = places * weight.size >= _LARGE and jnp.issubdtype(x.dtype, jnp.floating)
-    return large and library.on_cpu() and not _is_pointwise(weight, options)
+    return large and library.on_cpu() and not _is_product(weight, shape, options)
 
 
 def _convolve(x: Array, weight: Array, shape: Ints, options: _Options) -> Array:
@@ -130,9 +128,12 @@ def _convolve(x: Array, weight: Array, shape: Ints, options: _Options) -> Array:
         return jax.linear_transpose(forward, jax.ShapeDtypeStruct(shape, x.dtype))(x)[0]
 
     windows = Windows.of(x.shape[1:-1], shape[1:-1], weight.shape[1:-1], *options[:3])
-    if _is_pointwise(weight, options):
-        (x,) = windows.taps(x, 0, first=1)
-        return (x.reshape(-1, x.shape[-1]) @ weight.reshape(len(weight), -1).T).reshape(shape)
+    if _is_product(weight, shape, options):
+        taps = list(windows.taps(x, 0, first=1))
+        # Interleaving the taps is slower than stacking whole rows and transposing afterwards.
+        patches = lax.optimization_barrier(jnp.stack(taps, -2)).mT if taps[1:] else taps[0]
+        rows = jnp.moveaxis(weight, -1, 1).reshape(len(weight), -1)
+        return (patches.reshape(-1, rows.shape[1]) @ rows.T).reshape(shape)
     if _is_stencil(x, weight, options) and library.on_cpu() and x.size >= 4096:
         # XLA does not repeat a division, so this one keeps the transposition out of the loop.
         factors = weight.reshape(len(weight), -1).T / 1
@@ -152,27 +153,23 @@ def _convolve(x: Array, weight: Array, shape: Ints, options: _Options) -> Array:
     )
 
 
+def _pieces(x: Array, weight: Array, shape: Ints, nbytes: int = 0) -> int:
+    """Each piece reorders all the weights, which must not outweigh its share of the images."""
+    count = library.pieces(len(x), nbytes)
+    return count if count * weight.size <= 2 * (x.size + math.prod(shape)) else 1
+
+
 def _library_gradients(
     grad: Array, x: Array, weight: Array, options: _Options
 ) -> tuple[Array, Array]:
     """Each is a call of its own, so that XLA drops the one that nothing uses."""
-    op, arguments = aten.convolution_backward.default, (Cut(grad), Cut(x), weight, None)
-    grad_x = _call(op, arguments, options, [(True, False, False)], 0, Spec(x.shape, x.dtype))
-    count = library.pieces(len(x))
-    stacked = Spec((count * len(weight), *weight.shape[1:]), weight.dtype)
-    parts = _call(op, arguments, options, [(False, True, False)], 1, stacked, count)
-    return grad_x, functools.reduce(jnp.add, jnp.split(widen(parts), count))
 
+    def gradient(index: int, shape: Ints, count: int) -> Array:
+        arguments = Cut(grad), Cut(x), weight, None, *options, [i == index for i in range(3)]
+        op, results = aten.convolution_backward.default, {index: Spec(tuple(shape), x.dtype)}
+        return library.call(op, arguments, results, count, channels_last=True)[0]
 
-def _call(
-    op: Any,
-    arguments: Sequence[Any],
-    options: _Options,
-    mask: Sequence[Any],
-    index: int,
-    result: Spec,
-    count: int = 0,
-) -> Array:
-    """One result of ATen's kernel."""
-    count = count or library.pieces(result.shape[0], result.nbytes)
-    return library.call(op, (*arguments, *options, *mask), {index: result}, count, True)[0]
+    count = _pieces(x, weight, grad.shape)
+    parts = gradient(1, (count * len(weight), *weight.shape[1:]), count)
+    grad_x = gradient(0, x.shape, _pieces(x, weight, grad.shape, x.nbytes))
+    return grad_x, widen(parts).reshape(count, *weight.shape).sum(0)

@@ -95,24 +95,26 @@ def _scatter_gradient(grad: Array, indices: Array, x: Spec, rank: int) -> Array:
     return targets.add(values).reshape(x.shape)
 
 
-def _gather_gradient(grad: Array, indices: Array, windows: Windows, overlap: Ints) -> Array:
-    """Each element asks the few windows that cover it whether it was their largest.
+def _covering(windows: Windows) -> Windows:
+    """For each cell of one stride of the image, the windows that reach into it."""
+    cells, spans, before = [], [], []
+    for size, _, kernel, stride, padding, dilation in zip(*windows):
+        cells.append(-(-size // stride))
+        before.append(max(0, (dilation * (kernel - 1) - padding) // stride))
+        spans.append(before[-1] + 1 + -(-padding // stride))
+    return Windows.of(windows.counts, cells, spans, [1], before, [1])
 
-    The padded image is cut into cells of one stride. Window i begins in cell i.
-    """
-    rank, dtype = len(overlap), _index_type(windows.sizes)
-    lead, ones = grad.shape[:-rank], (1,) * rank
-    cells = [-(-(n + p) // s) for n, p, s in zip(windows.sizes, windows.padding, windows.stride)]
-    covering = Windows(windows.counts, cells, overlap, ones, [n - 1 for n in overlap], ones)
-    shape = (*lead, *(n for pair in zip(cells, windows.stride) for n in pair))
-    axes = range(len(lead), len(shape), 2)
-    coordinates = [
-        lax.broadcasted_iota(dtype, shape, axis) * s
-        + lax.broadcasted_iota(dtype, shape, axis + 1)
-        - p
-        for axis, s, p in zip(axes, windows.stride, windows.padding)
-    ]
-    own = _flat(coordinates, windows.sizes)
+
+def _gather_gradient(grad: Array, indices: Array, windows: Windows) -> Array:
+    """Each element asks the few windows around it whether it was their largest."""
+    covering, dtype = _covering(windows), _index_type(windows.sizes)
+    lead = grad.shape[: -len(windows.sizes)]
+    shape = (*lead, *(n for pair in zip(covering.counts, windows.stride) for n in pair))
+    axes, iota = (
+        range(len(lead), len(shape), 2),
+        functools.partial(lax.broadcasted_iota, dtype, shape),
+    )
+    own = _flat([iota(axis) * shape[axis + 1] + iota(axis + 1) for axis in axes], windows.sizes)
 
     def repeated(x: Array) -> list[Array]:
         kept = (*range(len(lead)), *axes)
@@ -120,8 +122,8 @@ def _gather_gradient(grad: Array, indices: Array, windows: Windows, overlap: Int
 
     pairs = zip(repeated(indices.astype(dtype)), repeated(grad))
     total = functools.reduce(jnp.add, (jnp.where(index == own, g, 0) for index, g in pairs))
-    total = total.reshape(*lead, *(n * s for n, s in zip(cells, windows.stride)))
-    return total[..., *(slice(p, p + n) for p, n in zip(windows.padding, windows.sizes))]
+    total = total.reshape(*lead, *np.multiply(covering.counts, windows.stride))
+    return total[..., *map(slice, windows.sizes)]
 
 
 def _adaptive_tables(sizes: Ints, counts: Ints) -> list[Table]:
@@ -186,10 +188,9 @@ def _lower_max_pools(rank: int) -> None:
         indices: Raw,
     ) -> Array:
         options = kernel, stride or kernel, padding, dilation
-        w = Windows.of(x.shape[-rank:], grad.shape[-rank:], *options)
-        overlap = [d * (k - 1) // s + 1 for k, s, d in zip(w.kernel, w.stride, w.dilation)]
-        if math.prod(overlap) <= _MOST_TAPS:
-            return _gather_gradient(grad, indices, w, overlap)
+        windows = Windows.of(x.shape[-rank:], grad.shape[-rank:], *options)
+        if math.prod(_covering(windows).kernel) <= _MOST_TAPS:
+            return _gather_gradient(grad, indices, windows)
         return _scatter_gradient(grad, indices, x, rank)
 
     @lowers(op("adaptive_max_pool{}d"), promote=Promote.WIDEN)
