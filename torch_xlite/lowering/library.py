@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -19,6 +20,9 @@ _TARGET = "xlite_aten"
 
 # ATen allocates each result, which is then copied. A piece this small is still in the cache.
 _PIECE_BYTES = 1 << 20
+
+# From this many elements on, a kernel that works along rows makes up for the cost of calling it.
+_MANY = 1 << 15
 
 jax.ffi.register_ffi_target(_TARGET, _C.LIBRARY_HANDLER, platform="cpu")
 
@@ -71,3 +75,20 @@ def call(
         pieces=np.int64(count),
         channels_last=channels_last,
     )
+
+
+def suits_rows(x: Array) -> bool:
+    """Whether `along_rows` can take the array, and would be worth its while."""
+    real = x.dtype.kind in "if" or x.dtype in (np.uint8, jnp.bfloat16)
+    return x.size >= _MANY and real and on_cpu()
+
+
+def along_rows(
+    op: OpOverload, rows: Array, options: Sequence[Any], width: int, dtypes: Mapping[int, Any]
+) -> list[Array]:
+    """Run an op that turns each row of its first argument into `width` elements of each result."""
+    lead = (rows.size // rows.shape[-1],) if rows.ndim > 1 else ()  # Vectors have faster kernels.
+    results = {i: Spec((*lead, width), np.dtype(dtype)) for i, dtype in dtypes.items()}
+    count = pieces(lead[0], sum(spec.nbytes for spec in results.values())) if lead else 1
+    found = call(op, (Cut(rows.reshape(*lead, -1)), *options), results, count)
+    return [array.reshape(*rows.shape[:-1], width) for array in found]

@@ -17,7 +17,7 @@ from torch_xlite.lowering import library
 from torch_xlite.lowering.channels import channel_sum, channels_last, channels_second
 from torch_xlite.lowering.inference import by_two_samples
 from torch_xlite.lowering.library import Cut
-from torch_xlite.lowering.promotion import opmath, widen
+from torch_xlite.lowering.promotion import widen
 from torch_xlite.lowering.registry import decomposes, lowers
 from torch_xlite.lowering.windows import Ints, Windows
 from torch_xlite.runtime.dtypes import Spec

@@ -1,12 +1,14 @@
 """Running sums, products and extremes along a dimension."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
 
+from torch_xlite.lowering import library
 from torch_xlite.lowering.promotion import Promote, convert, widen
 from torch_xlite.lowering.registry import lowers
 from torch_xlite.lowering.shapes import axis
@@ -21,14 +23,27 @@ def _scan(function: Scan, x: Array, dim: int) -> Array:
     return function(x, axis(dim, x.ndim)) if x.ndim else x
 
 
+def _by_aten(op: Any, x: Array, dim: int, options: tuple[Any, ...], *dtypes: Any) -> list[Array]:
+    rows = jnp.moveaxis(x, dim, -1)
+    results = library.along_rows(op, rows, (-1, *options), x.shape[dim], dict(enumerate(dtypes)))
+    return [jnp.moveaxis(result, -1, dim) for result in results]
+
+
+def _accumulate(op: Any, function: Scan, x: Array, dim: int, out: Spec) -> Array:
+    x = widen(convert(x, out.dtype))
+    if library.suits_rows(x):
+        return _by_aten(op, x, dim, (None,), x.dtype)[0]
+    return _scan(function, x, dim)
+
+
 @lowers(aten.cumsum)
 def cumsum(x: Array, dim: int, *, out: Spec) -> Array:
-    return _scan(lax.cumsum, widen(convert(x, out.dtype)), dim)
+    return _accumulate(aten.cumsum.default, lax.cumsum, x, dim, out)
 
 
 @lowers(aten.cumprod)
 def cumprod(x: Array, dim: int, *, out: Spec) -> Array:
-    return _scan(lax.cumprod, widen(convert(x, out.dtype)), dim)
+    return _accumulate(aten.cumprod.default, lax.cumprod, x, dim, out)
 
 
 @lowers(aten.logcumsumexp, aten._logcumsumexp, promote=Promote.WIDEN)
@@ -36,11 +51,14 @@ def logcumsumexp(x: Array, dim: int) -> Array:
     return _scan(lambda x, along: lax.associative_scan(jnp.logaddexp, x, axis=along), x, dim)
 
 
-def _running_extreme(function: Scan, x: Array, dim: int) -> tuple[Array, Array]:
+def _running_extreme(op: Any, function: Scan, x: Array, dim: int) -> tuple[Array, Array]:
     """The values, and the last place at which each was met."""
     if x.ndim == 0:
         return x, jnp.zeros((), np.int64)
     x, dim = x.astype(np.uint8) if x.dtype == bool else x, axis(dim, x.ndim)
+    if library.suits_rows(x):
+        values, places = _by_aten(op, x, dim, (), x.dtype, np.int64)
+        return values, places
     values = function(x, dim)
     places = lax.broadcasted_iota(np.int64, x.shape, dim)
     return values, lax.cummax(jnp.where((x == values) | (x != x), places, 0), dim)
@@ -48,9 +66,9 @@ def _running_extreme(function: Scan, x: Array, dim: int) -> tuple[Array, Array]:
 
 @lowers(aten.cummax, promote=Promote.WIDEN)
 def cummax(x: Array, dim: int) -> tuple[Array, Array]:
-    return _running_extreme(lax.cummax, x, dim)
+    return _running_extreme(aten.cummax.default, lax.cummax, x, dim)
 
 
 @lowers(aten.cummin, promote=Promote.WIDEN)
 def cummin(x: Array, dim: int) -> tuple[Array, Array]:
-    return _running_extreme(lax.cummin, x, dim)
+    return _running_extreme(aten.cummin.default, lax.cummin, x, dim)

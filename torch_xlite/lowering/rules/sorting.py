@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torch_xlite.lowering import library
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.promotion import Promote, is_inexact, widen
 from torch_xlite.lowering.registry import Raw, lowers
@@ -31,8 +32,15 @@ def _keys(x: Array) -> Array:
     return jnp.where(x != x, ~unsigned.type(0), keys)
 
 
+def _aten_places(op: Any, rows: Array, width: int, *options: Any) -> Array:
+    return library.along_rows(op, rows, options, width, {1: np.int64})[0]
+
+
 def _order(x: Array, descending: bool = False) -> Array:
     """The places of the last dimension's elements, in stable sorted order."""
+    by_radix = x.ndim == 1 and x.dtype.kind in "iu" and not descending
+    if (by_radix or x.dtype.itemsize == 8) and library.suits_rows(x):
+        return _aten_places(aten.sort.stable, x, x.shape[-1], True, -1, descending)
     keys = ~_keys(x) if descending else _keys(x)
     places = lax.broadcasted_iota(np.uint64, x.shape, x.ndim - 1)
     if keys.dtype.itemsize == 8 or x.shape[-1] >> 32:
@@ -68,6 +76,8 @@ def topk(
 ) -> tuple[Array, Array]:
     def choose(rows: Array) -> Array:
         if widen(rows).dtype != np.float32:
+            if k and library.suits_rows(rows):
+                return _aten_places(aten.topk.default, rows, k, k, -1, largest, True)
             return _order(rows, largest)[..., :k]
         # XLA's partial sort is for float32 only, and goes by the signs of NaNs and zeros too.
         rows = jnp.where(rows != rows, np.nan, jnp.where(rows == 0, 0, widen(rows)))
@@ -78,11 +88,18 @@ def topk(
 
 @lowers(aten.kthvalue)
 def kthvalue(x: Array, k: int, dim: int, keepdim: bool, *, out: Spec) -> tuple[Array, Array]:
-    return _select(x, dim, out, lambda rows: _order(rows)[..., k - 1 : k])
+    def choose(rows: Array) -> Array:
+        if library.suits_rows(rows):
+            return _aten_places(aten.kthvalue.default, rows, 1, k, -1, True)
+        return _order(rows)[..., k - 1 : k]
+
+    return _select(x, dim, out, choose)
 
 
 def _middle(rows: Array) -> Array:
     """The place of the lower median of the values that are not NaN."""
+    if library.suits_rows(rows):
+        return _aten_places(aten.nanmedian.dim, rows, 1, -1, True)
     count = jnp.sum(rows == rows, -1, keepdims=True)
     return _pick(_order(rows), (jnp.where(count == 0, rows.shape[-1], count) - 1) // 2)
 
