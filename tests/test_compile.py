@@ -159,6 +159,12 @@ def count_on_cpu(x: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(x.numpy().cumsum())
 
 
+@torch.library.custom_op("xlite_tests::magnitude", mutates_args=(), device_types="cpu")
+def magnitude(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(abs(x.numpy()))
+
+
+magnitude.register_kernel("xlite", lambda x: torch.xlite.call_jax(abs, x))
 doubled.register_autograd(lambda _, grad: doubled(grad))
 doubled.register_fake(torch.empty_like)
 
@@ -191,6 +197,9 @@ class TestTransforms(TestCase):
             return result, torch.autograd.grad(result.sum(), x)
 
         self.assertMatchesCpu(run, device, sample(3).requires_grad_())
+
+    def test_a_custom_op_with_a_kernel_in_jax(self, device):
+        self.assertMatchesCpu(magnitude, device, sample(4))
 
     def test_fake_tensors_touch_no_device(self, device):
         before = torch.xlite.memory_stats()["allocation.all.allocated"]
