@@ -90,11 +90,13 @@ class Rule:
     """Takes the op's arguments as CPU tensors, and a random op's `rng` too. For
     tapes that run op by op, where the op has no CPU kernel that gives the rule's answer."""
     when: Callable[..., bool] | None = None
-    """Takes the op's arguments as torch tensors. If false, the op is treated as having no rule."""
+    """Takes the op's inputs as torch tensors. If false, the op is treated as having no rule."""
 
     def accepts(self, op: OpOverload, arguments: Sequence[Any]) -> bool:
         args, kwargs = schemas.split(op, arguments)
-        return self.when is None or self.when(*args, **kwargs)
+        outs = {argument.name for argument in op._schema.arguments if argument.is_out}
+        inputs = {name: value for name, value in kwargs.items() if name not in outs}
+        return self.when is None or self.when(*args, **inputs)
 
     def asks_for(self, name: str) -> bool:
         code = self.function.__code__

@@ -3,8 +3,6 @@
 Each reads one number back, and goes on with ops of fixed shapes.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -49,7 +47,7 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.reshape(-1).index_select(0, mask.reshape(-1).nonzero().view(-1))
 
 
-def _has_output_size(repeats: Tensor, *, output_size: int | None, **_: Any) -> bool:
+def _has_output_size(repeats: Tensor, *, output_size: int | None) -> bool:
     return output_size is not None
 
 

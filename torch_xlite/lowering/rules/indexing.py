@@ -78,13 +78,11 @@ def _is_mask(index: torch.Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def _has_no_mask(x: torch.Tensor, indices: Indices, *_: Any, **__: Any) -> bool:
+def _has_no_mask(x: torch.Tensor, indices: Indices, *_: Any) -> bool:
     return not any(map(_is_mask, indices))
 
 
-def _needs_no_count(
-    x: torch.Tensor, indices: Indices, values: torch.Tensor, *_: Any, **__: Any
-) -> bool:
+def _needs_no_count(x: torch.Tensor, indices: Indices, values: torch.Tensor, *_: Any) -> bool:
     """Whether there is no mask, or a lone one that selects places for the same values."""
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     if len(given) != 1 or not _is_mask(given[0][1]):
