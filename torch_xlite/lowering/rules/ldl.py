@@ -19,7 +19,7 @@ from torch_xlite.lowering.registry import Raw, lowers
 aten = torch.ops.aten
 
 # JAX has no `sytrf`. A loop over columns is far slower than the CPU's blocked one on more rows.
-MOST_ROWS = 128
+MOST_ROWS = 32
 
 # The threshold that gives the least growth of elements.
 _ALPHA = (1 + 17**0.5) / 8

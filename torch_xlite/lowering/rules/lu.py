@@ -92,7 +92,7 @@ def inv(a: Array, *, check_errors: bool) -> tuple[Array, Array]:
     return lu_solve(lu, pivots, identity_like(a)), info
 
 
-def _factors_itself(a: torch.Tensor) -> bool:
+def _factors_itself(a: torch.Tensor, **_: Any) -> bool:
     """Otherwise PyTorch's derivatives of determinants expect the factors of the transpose."""
     return a.ndim < 2 or a.is_complex() or not a.is_contiguous() or a.mT.is_contiguous()
 

@@ -72,7 +72,7 @@ def eig(a: Array, vectors: bool = True) -> list[Array]:
     return _if_finite(lambda a: lax.linalg.eig(a, **sides), a)  # type: ignore[arg-type]
 
 
-@lowers(aten._linalg_eigvals)
+@lowers(aten._linalg_eigvals, aten.linalg_eigvals.out)
 def eigvals(a: Array) -> Array:
     return eig(a, vectors=False)[0]
 
