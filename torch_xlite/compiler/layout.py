@@ -150,7 +150,8 @@ def write(value: Array | None, layout: Layout, offset: Offset, new: Array) -> Ar
     stored = stored_spec(layout, None if value is None else Spec(value.shape, value.dtype))
     if value is None or value.size * value.dtype.itemsize < layout.nbytes:
         value = jnp.zeros(*stored)
-    if value.dtype != new.dtype and new.dtype.kind != "c":
+    widened = new.dtype.name.startswith(("bfloat16", "float8"))  # XLA would move them as float32.
+    if widened or (value.dtype != new.dtype and new.dtype.kind != "c"):
         # Other data may share the storage, and only integers carry every bit pattern unchanged.
         new = reinterpret(new, np.dtype(f"uint{8 * new.dtype.itemsize}"))
     value = reinterpret(value, new.dtype)
