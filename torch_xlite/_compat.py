@@ -1,13 +1,17 @@
 """Every private PyTorch or JAX name that differs between versions."""
 
+import contextlib
 import functools
+import math
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
 import jax
 import numpy as np
 import torch
-from jax._src import xla_bridge
+from jax._src import config as jax_config
+from jax._src import mesh, xla_bridge
 from jaxlib import lapack, xla_client
 
 
@@ -23,6 +27,21 @@ def put(host: np.ndarray, sharding: jax.sharding.Sharding, device: Any) -> jax.A
     aval = _aval(host.shape, host.dtype)
     array: Any = xla_client.batched_device_put(aval, sharding, [host], [device], enable_x64=True)
     return array
+
+
+@contextlib.contextmanager
+def apart_from_users_jax() -> Iterator[None]:
+    """Leave, on this thread, the user's trace and mesh, and write nothing to their cache."""
+    meshes = jax_config.abstract_mesh_context_manager, jax_config.device_context
+    empty = mesh.empty_abstract_mesh, mesh.empty_concrete_mesh
+    # `jax.set_mesh(None)` does this, but not within the user's `shard_map`.
+    before = [setting.swap_local(value) for setting, value in zip(meshes, empty)]
+    try:
+        with jax.core.eval_context(), jax_config.persistent_cache_min_compile_time_secs(math.inf):
+            yield
+    finally:
+        for setting, value in zip(meshes, before):
+            setting.set_local(value)
 
 
 def fake_kernel_entry(op: Any) -> tuple[dict[Any, Any], Any]:

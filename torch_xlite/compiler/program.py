@@ -53,7 +53,7 @@ class Program:
     @functools.cached_property
     def new_bytes(self) -> int:
         """The memory that XLA allocates for a run."""
-        if self.interpreted:
+        if self.interpreted or self.executable is None:
             return 0
         sizes = self.executable.get_compiled_memory_stats()
         return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes

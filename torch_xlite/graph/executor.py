@@ -152,7 +152,7 @@ class Executor:
             raise failure() from error
         failed_entries: dict[int, Failure] = {}
         if run.program.checks:
-            for check, verdict in zip(run.program.checks, np.asarray(last).tolist()):
+            for check, verdict in zip(run.program.checks, self.store.device.get(last).tolist()):
                 if verdict != PASSED:
                     failed_entries.setdefault(check.entry, check.failure(verdict))
         failures, first = self.store.failures, None
@@ -189,7 +189,7 @@ class Executor:
                 if number in raw and not operand.layout.empty and not signature.copies_storage:
                     raw.remove(number)
                     array = self.store.arrays[slots[number]]
-                    host = np.asarray(array).reshape(-1)
+                    host = self.store.device.get(array).reshape(-1)
                     if spec.dtype.itemsize > 1 and host.size == spec.nbytes:
                         typed = host.view(spec.dtype).reshape(spec.shape)
                         self.store.replace(slots[number], array, self.store.device.put(typed))

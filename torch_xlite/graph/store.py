@@ -81,7 +81,7 @@ class Store:
     def download(self, slot: int) -> np.ndarray | None:
         """The slot's value, which on the CPU is a view of XLA's buffer."""
         array = self.value(slot)
-        return None if array is None else np.asarray(array, order="C")
+        return None if array is None else self.device.get(array)
 
     def fail(self, slots: Iterable[int], failure: Failure) -> None:
         """Lose the values of these slots. Each raises when it is read, until it is overwritten."""

@@ -26,7 +26,7 @@ from torch_xlite.graph import modes
 from torch_xlite.graph.executor import Executor, Run
 from torch_xlite.graph.store import Failure, Store, lost_to
 from torch_xlite.runtime import interruptions, observers
-from torch_xlite.runtime.platform import Device, process
+from torch_xlite.runtime.platform import LARGE_BYTES, Device, process
 
 # Past this many ops the tape is cut at the next place that repeats, and at twice as many anywhere.
 MAX_OPS = 2048
@@ -194,6 +194,8 @@ class Tape:
             return None
         try:
             run = self.executor.prepare(entries, self._unneeded(len(entries)))
+            if run.program.interpreted or run.program.new_bytes >= LARGE_BYTES:
+                self._bury()
             arguments = self.executor.arguments(run, entries)
             if not self._begins_with(entries):
                 return None
@@ -211,7 +213,6 @@ class Tape:
         """Run ops that XLA refused in halves, so that only those at fault are lost."""
         if not self._begins_with(entries):
             return None
-        self._bury()
         if half := len(entries) // 2:
             failures = self._run(entries[:half], cause), self._run(entries[half:], cause)
             return failures[0] or failures[1]

@@ -8,15 +8,18 @@ import contextlib
 import importlib.util
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from torch_xlite import _compat
 
-# Asking for less than this would cost small programs more time than it is worth.
-_LARGE_BYTES = 1 << 25
+# A program that needs this much memory is slow enough for room to be made for it first.
+LARGE_BYTES = 1 << 25
+
+T = TypeVar("T")
 
 
 class Device:
@@ -40,12 +43,16 @@ class Device:
 
         On the CPU, XLA allocates only after it has taken over the buffers of donated inputs.
         """
-        if nbytes >= _LARGE_BYTES and self.platform == "cpu":
+        if nbytes >= LARGE_BYTES and self.platform == "cpu":
             np.empty(nbytes, np.uint8)
 
     def put(self, host: np.ndarray) -> jax.Array:
         """An array of these values. It may share the memory, so nobody may write to it again."""
-        return _compat.put(host, self.sharding, self.jax)
+        return _unguarded(_compat.put, host, self.sharding, self.jax)
+
+    def get(self, array: jax.Array) -> np.ndarray:
+        """The array's values, read-only. On the CPU they are a view of XLA's buffer."""
+        return _unguarded(np.asarray, array, None, "C")
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
@@ -59,9 +66,20 @@ class Device:
             jax.disable_jit(False),
             jax.debug_nans(False),
             jax.debug_infs(False),
+            jax.no_tracing(False),
             jax.transfer_guard("allow"),
+            _compat.apart_from_users_jax(),
         ):
             yield
+
+
+def _unguarded(transfer: Callable[..., T], *arguments: Any) -> T:
+    """Lift the user's transfer guard only once it has refused, since lifting it is slow."""
+    try:
+        return transfer(*arguments)
+    except jax.errors.JaxRuntimeError:
+        with jax.transfer_guard("allow"):
+            return transfer(*arguments)
 
 
 def is_out_of_memory(error: Exception) -> bool:
