@@ -5,7 +5,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 RUN := $(VENV)/bin/python
 CSRC := $(wildcard csrc/*)
 
-.PHONY: build demo test test-slow conformance bench lint format clean
+.PHONY: build demo test test-slow test-sanitized conformance bench lint format clean
 
 build: $(VENV)/.built
 
@@ -26,6 +26,18 @@ test: build
 
 test-slow: build
 	$(RUN) -m pytest -q -m slow
+
+# The core's tests, on a second build of the extension under ASan and UBSan.
+SANITIZED := build/sanitized
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZED_TESTS ?= $(patsubst %,tests/test_%.py,tape errors tensors views device_api threads)
+test-sanitized: $(VENV)/.installed
+	CXXFLAGS="$(SANITIZERS)" CFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
+		$(RUN) setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		PYTHONSAFEPATH=1 PYTHONPATH=$(abspath $(SANITIZED))/lib \
+		$(RUN) -m pytest -q --capture=sys $(SANITIZED_TESTS)
 
 conformance: export CONFORMANCE_LOG ?= build/conformance.jsonl
 conformance: export CONFORMANCE_DTYPES ?= all

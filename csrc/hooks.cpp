@@ -1,6 +1,7 @@
 // PyTorch's hooks for an accelerator: generators, pinned memory and storage resizing.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
 
 #include <mutex>
 #include <unordered_set>
@@ -33,6 +34,12 @@ struct PinnedAllocator final : c10::Allocator {
   }
 
  private:
+  // One DataLoader forks its workers while the thread of another pins a batch.
+  PinnedAllocator() {
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
   static void release(void* data) {
     const std::lock_guard lock(instance().mutex_);
     instance().live_.erase(data);

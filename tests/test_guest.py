@@ -1,4 +1,4 @@
-"""The import leaves CPU programs alone, and xlite and the user's JAX code leave each other alone."""
+"""The import leaves CPU programs alone, and xlite and the user's JAX do not affect each other."""
 
 import contextlib
 import os

@@ -1,0 +1,100 @@
+"""Random programs of views and writes give the CPU's bytes, strides and aliasing in every tier."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from support import op_by_op
+from twins import Twins, random_steps, run
+
+from torch_xlite.compiler import tiers
+from torch_xlite.graph import tape
+
+DEVICE = "xlite:0"
+SMALL, LARGE = 5, 44  # Sides. Beyond 1,024 elements, programs for the CPU take other forms.
+
+
+class Programs(RuleBasedStateMachine):
+    """Hypothesis shrinks a program that fails to the few steps that matter."""
+
+    def __init__(self):
+        super().__init__()
+        self.twins = Twins(DEVICE)
+
+    @rule(name=st.sampled_from(Twins.STEPS), seed=st.integers(0, 2**32))
+    def step(self, name, seed):
+        self.twins.step(name, seed)
+
+    def teardown(self):
+        self.twins.check()
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    tiers.forget()
+    torch.xlite.reset_metrics()
+    yield
+    assert not torch.xlite.metrics().fallbacks
+
+
+def run_with_variants(seeds, side):
+    """Each program twice, so that the second finds the plans and programs of the first."""
+    for seed in seeds:
+        for variant in range(2):
+            try:
+                run(random_steps(seed), DEVICE, side=side, variant=variant)
+            except Exception as error:
+                error.add_note(f"seed {seed}, side {side}, variant {variant}")
+                raise
+
+
+@pytest.mark.parametrize(("tier", "examples"), [(op_by_op, 100), (torch.xlite.strict, 15)])
+def test_state_machine(tier, examples):
+    chosen = settings(
+        max_examples=examples,
+        stateful_step_count=25,
+        derandomize=True,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    with tier():
+        run_state_machine_as_test(Programs, settings=chosen)
+
+
+@pytest.mark.parametrize("side", [SMALL, LARGE])
+@pytest.mark.parametrize(("tier", "programs"), [(op_by_op, 100), (torch.xlite.strict, 15)])
+def test_repeats_with_other_offsets_and_numbers(tier, programs, side):
+    with tier():
+        run_with_variants(range(programs), side)
+
+
+def test_with_cuts_everywhere(monkeypatch):
+    monkeypatch.setattr(tape, "MAX_OPS", 2)
+    run_with_variants(range(100, 110), SMALL)
+
+
+def test_loaded_from_disk(monkeypatch, tmp_path):
+    monkeypatch.setenv("XLITE_CACHE_DIR", os.fspath(tmp_path / "cache"))
+    with torch.xlite.strict():
+        for _ in range(2):
+            tiers.forget()
+            run_with_variants(range(200, 205), SMALL)
+    assert torch.xlite.metrics().disk_cache_hits >= 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tier", "programs", "side"),
+    [
+        (op_by_op, 14_000, SMALL),
+        (op_by_op, 4_000, LARGE),
+        (torch.xlite.strict, 1_200, SMALL),
+        (torch.xlite.strict, 800, LARGE),
+    ],
+)
+def test_twenty_thousand_programs(tier, programs, side):
+    with tier():
+        run_with_variants(range(1000, 1000 + programs // 2), side)
