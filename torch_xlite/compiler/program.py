@@ -21,8 +21,10 @@ from torch_xlite.runtime.dtypes import Spec
 from torch_xlite.runtime.metrics import counts
 from torch_xlite.runtime.platform import Device
 
-# The simplifier rewrites x / c, log(exp(x)), mask * nan and more into something else.
-DISABLED_PASSES = ("algsimp",)
+DISABLED_PASSES = (
+    "algsimp",  # It rewrites x / c, log(exp(x)), mask * nan and more into something else.
+    "reshape-mover",  # Only `algsimp` cancels what it adds, so it can overflow the stack.
+)
 COMPILER_OPTIONS: dict[str, Any] = {
     # Or a bfloat16 result would skip its rounding.
     "xla_allow_excess_precision": False,
