@@ -9,6 +9,7 @@ import torch
 from twins import DTYPES, bytes_covered, random_view, repeats_itself
 
 from torch_xlite.compiler import layout
+from torch_xlite.compiler.program import COMPILER_OPTIONS
 from torch_xlite.graph.tape import tapes
 from torch_xlite.runtime.dtypes import storage_dtype
 
@@ -35,7 +36,11 @@ def random_case(seed):
         plain = not (view.is_conj() or view.is_neg()) and view.dtype in (x.dtype, x.real.dtype)
         x = view if plain and view.numel() else x
     value = raw.view(storage_dtype(stored)).reshape(chooser.choice([(-1,), (4, -1)]))
-    return x, raw, value, random_bytes(chooser, x.nbytes, x.dtype)
+    new = random_bytes(chooser, x.nbytes, x.dtype)
+    if x.dtype == torch.bfloat16:  # The payload of a NaN in a bfloat16 tensor is not promised.
+        for numbers in (raw, new):
+            numbers[1::2] &= 0xBF
+    return x, raw, value, new
 
 
 def straddles_rows(x):
@@ -48,10 +53,10 @@ def straddles_rows(x):
 
 
 @pytest.mark.parametrize(
-    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))]
+    "seeds", [range(100), pytest.param(range(100, 2000), marks=pytest.mark.slow)]
 )
-def test_reads_and_writes_move_exactly_the_tensors_bytes(first):
-    for seed in range(150 * first, 150 * (first + 1)):
+def test_reads_and_writes_move_exactly_the_tensors_bytes(seeds):
+    for seed in seeds:
         x, raw, value, new = random_case(seed)
         where = layout.Layout.of(x, straddles_rows(x))
 
@@ -60,7 +65,9 @@ def test_reads_and_writes_move_exactly_the_tensors_bytes(first):
 
         with tapes[0].device.settings():
             typed = new.view(where.spec.dtype).reshape(where.shape)
-            results = jax.jit(access)(value, x.storage_offset(), typed)
+            results = jax.jit(access, compiler_options=COMPILER_OPTIONS)(
+                value, x.storage_offset(), typed
+            )
         read, written = (np.frombuffer(np.asarray(r).tobytes(), np.uint8) for r in results)
 
         np.testing.assert_array_equal(read, raw[bytes_covered(x)], f"{seed} {value.dtype} {where}")

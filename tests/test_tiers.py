@@ -1,11 +1,13 @@
 """Shapes that never settle run op by op, and give what a compiled program gives."""
 
 import copy
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from support import TestCase, filled, instantiate, sample
+from support import TestCase, filled, instantiate, op_by_op, sample
 from torch import nn
+from torch.testing._internal.common_utils import set_default_dtype
 
 from torch_xlite.compiler import tiers
 
@@ -118,6 +120,18 @@ class TestTiers(TestCase):
                 torch.xlite.synchronize()
             self.assertEqual(product.cpu(), x @ x)
         self.assertEqual(torch.xlite.metrics().interpreted, 3)
+
+    def test_the_default_dtype_is_that_of_the_call(self, device):
+        with op_by_op():
+            with set_default_dtype(torch.float64):
+                third = torch.tensor([1], device=device) / 3
+            self.assertEqual(third.tolist(), [1 / 3], rtol=0, atol=0)
+
+    def test_a_kernel_that_returns_its_argument_makes_no_alias(self, device):
+        x = torch.ones(3).to(device).add_(1)
+        same = x.abs().add_(1)
+        with op_by_op(), mock.patch.object(torch.ops.aten.abs.default, "_op", lambda x: x):
+            self.assertEqual((x.tolist(), same.tolist()), ([2] * 3, [3] * 3))
 
 
 instantiate(TestTiers, globals())

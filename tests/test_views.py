@@ -80,6 +80,22 @@ class TestViews(TestCase):
 
         self.assertMatchesCpu(run, device, torch.tensor([7, 200, 0, 9], dtype=torch.uint8))
 
+    def test_integers_written_into_bfloat16_keep_their_bits(self, device):
+        def run(x):
+            x.view(torch.int16)[1:] = -1
+            x[0] = 2
+            return x.view(torch.int16)
+
+        self.assertMatchesCpu(run, device, torch.ones(4, dtype=torch.bfloat16))
+
+    def test_a_chain_of_bfloat16_updates_through_a_transposed_view(self, device):
+        def run(x):
+            x.mT.mul_(3).add_(2)
+            x.view(27, 80)[:, 3] = 1
+            return x
+
+        self.assertMatchesCpu(run, device, sample(27, 40, 2, dtype=torch.bfloat16))
+
     def test_real_and_imaginary_parts(self, device):
         def run(z):
             z.real.mul_(2)

@@ -34,5 +34,14 @@ def reinterpret(value: Array, dtype: np.dtype) -> Array:
     return lax.bitcast_convert_type(value, dtype)
 
 
+def unsigned(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"uint{8 * dtype.itemsize}")
+
+
+def widens(dtype: np.dtype) -> bool:
+    """Whether XLA moves such values through a wider type, which changes the bits of a NaN."""
+    return dtype.name.startswith(("bfloat16", "float8"))
+
+
 def _groups(value: Array, size: int) -> Array:
     return fit(value, (-(-value.size // size), size))

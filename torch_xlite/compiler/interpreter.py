@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from torch_xlite import _C
+from torch_xlite.compiler.bits import widens
 from torch_xlite.compiler.graph import Graph, Stored
 from torch_xlite.compiler.layout import Layout, stored_spec
 from torch_xlite.compiler.program import Program
@@ -60,14 +61,13 @@ class _Interpreter:
             self._borrow(slot, array)
         if len(arguments) > len(self.inputs):
             self.words = np.asarray(arguments[-1]).tobytes()
-        entries = list(self.graph.entries())
+        entries, default_dtype = list(self.graph.entries()), torch.get_default_dtype()
         last_use = {slot: index for index, entry in enumerate(entries) for slot in entry[1]}
         for index, (signature, slots, word) in enumerate(entries):
             words = self.words[8 * word : 8 * (word + signature.words)]
+            on_host = signature.host and signature.default_dtype is default_dtype
             try:
-                (self._call_aten if signature.host else self._call_xla)(
-                    signature, slots, words, index
-                )
+                (self._call_aten if on_host else self._call_xla)(signature, slots, words, index)
             except Exception as error:
                 interruptions.pass_on(error)
                 kind = torch.OutOfMemoryError if is_out_of_memory(error) else type(error)
@@ -113,13 +113,13 @@ class _Interpreter:
             )
             for operand, tensor in pairs:
                 if operand and operand not in signature.mutated and not operand.layout.empty:
-                    self._adopt(slots[operand.position], operand, tensor)
+                    self._adopt(slots, operand, tensor)
 
     def _call_xla(self, signature: Signature, slots: Any, words: bytes, index: int) -> None:
         numbers = {slot: number for number, slot in enumerate(dict.fromkeys(slots))}
         layouts = {slots[o.position]: o.layout for o in operands(signature.call)}
         specs = {
-            slot: stored_spec(layout)
+            slot: stored_spec(layout, _raw_bytes(layout))
             for slot, layout in layouts.items()
             if slot in self.storages and not layout.empty
         }
@@ -156,12 +156,14 @@ class _Interpreter:
             self.storages[slot], layout.dtype, offset, layout.shape, layout.strides, *layout[4:6]
         )
 
-    def _adopt(self, slot: int, operand: Operand, tensor: torch.Tensor | None) -> None:
+    def _adopt(self, slots: Any, operand: Operand, tensor: torch.Tensor | None) -> None:
         """Make a result the slot's value, laid out as the signature promised."""
-        layout = operand.layout
+        slot, layout = slots[operand.position], operand.layout
         if tensor is None:
             return
-        if Layout.of(tensor) != layout or tensor.storage_offset():
+        # A few kernels return an argument, or one tensor twice.
+        shared = tensor.untyped_storage() in map(self.storages.get, slots)
+        if shared or Layout.of(tensor) != layout or tensor.storage_offset():
             target = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
             tensor = target.copy_(tensor)
         self.storages[slot], self.recent[slot] = tensor.untyped_storage(), (layout, tensor)
@@ -198,6 +200,12 @@ class _Interpreter:
         if raw.size != spec.nbytes:
             raw = np.pad(raw[: spec.nbytes], (0, max(0, spec.nbytes - raw.size)))
         return raw.view(spec.dtype).reshape(spec.shape)
+
+
+def _raw_bytes(layout: Layout) -> Spec | None:
+    """The storage as bytes, if the tensor's dtype could not carry the data that lies beside it."""
+    lossy = layout.dtype == torch.bool or widens(layout.spec.dtype)
+    return Spec((layout.nbytes,), np.dtype(np.uint8)) if lossy else None
 
 
 def _number(number: Number, words: bytes) -> Any:

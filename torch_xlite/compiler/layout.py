@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_xlite.compiler.bits import fit, reinterpret
+from torch_xlite.compiler.bits import fit, reinterpret, unsigned, widens
 from torch_xlite.runtime.dtypes import Spec, array_dtype, storage_dtype
 
 Offset = Array | int
@@ -107,7 +107,7 @@ def stored_spec(layout: Layout, old: Spec | None = None) -> Spec:
         return Spec(geometry.distinct, dtype)
     if old is None:
         return Spec((geometry.capacity,), dtype)
-    return Spec(old.shape, np.dtype(np.uint8)) if old.dtype == bool else old
+    return Spec(old.shape, unsigned(old.dtype)) if old.dtype == bool or widens(old.dtype) else old
 
 
 def read(value: Array | None, layout: Layout, offset: Offset = 0) -> Array:
@@ -150,10 +150,9 @@ def write(value: Array | None, layout: Layout, offset: Offset, new: Array) -> Ar
     stored = stored_spec(layout, None if value is None else Spec(value.shape, value.dtype))
     if value is None or value.size * value.dtype.itemsize < layout.nbytes:
         value = jnp.zeros(*stored)
-    widened = new.dtype.name.startswith(("bfloat16", "float8"))  # XLA would move them as float32.
-    if widened or (value.dtype != new.dtype and new.dtype.kind != "c"):
+    if widens(new.dtype) or (value.dtype != new.dtype and new.dtype.kind != "c"):
         # Other data may share the storage, and only integers carry every bit pattern unchanged.
-        new = reinterpret(new, np.dtype(f"uint{8 * new.dtype.itemsize}"))
+        new = reinterpret(new, unsigned(new.dtype))
     value = reinterpret(value, new.dtype)
     new = lax.reshape(new, [size for size, _ in geometry.runs])
     if geometry.grid is not None:

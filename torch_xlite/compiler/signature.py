@@ -82,6 +82,8 @@ class Signature:
     """As `arguments`, but with those that the rule does not take."""
     host: Callable[..., Any] | None = None
     """Computes the op from CPU tensors, if anything does."""
+    default_dtype: torch.dtype = dataclasses.field(default_factory=torch.get_default_dtype)
+    """As it was at the call."""
 
     def __post_init__(self) -> None:
         self.read = tuple(operands(self.arguments))
