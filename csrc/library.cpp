@@ -120,7 +120,13 @@ XLA_FFI_DEFINE_HANDLER(kHandler, start,
                            .Attr<int64_t>("pieces")
                            .Attr<bool>("channels_last"));
 
+ffi::Error nothing(ffi::RemainingArgs, ffi::RemainingRets) { return ffi::Error::Success(); }
+
+XLA_FFI_DEFINE_HANDLER(kNothing, nothing, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
+
 }  // namespace
+
+void* nothing_handler() { return reinterpret_cast<void*>(kNothing); }
 
 void* library_handler() { return reinterpret_cast<void*>(kHandler); }
 

@@ -6,4 +6,7 @@ namespace xlite {
 // The XLA FFI handler. torch_xlite/lowering/library.py writes the calls.
 void* library_handler();
 
+// A handler that leaves its results as it finds them. torch_xlite/runtime/scratch.py says why.
+void* nothing_handler();
+
 }  // namespace xlite

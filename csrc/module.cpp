@@ -20,6 +20,7 @@ PYBIND11_MODULE(_C, m) {
     const auto value = torch::jit::toIValue(number, c10::NumberType::get());
     return at::native::wrapped_scalar_tensor(value.toScalar());
   });
+  m.attr("NOTHING_HANDLER") = pybind11::capsule(xlite::nothing_handler());
   m.attr("LIBRARY_HANDLER") = pybind11::capsule(xlite::library_handler());
   m.def("claim", xlite::claim);
   m.def("drain_dead_slots", xlite::drain_dead_slots);

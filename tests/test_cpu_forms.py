@@ -5,6 +5,8 @@ from support import TestCase, instantiate, sample
 from torch.testing._internal.common_device_type import dtypes
 from torch.testing._internal.common_utils import parametrize
 
+from torch_xlite.graph.tape import tapes
+
 NAN = float("nan")
 
 
@@ -61,6 +63,40 @@ class TestCpuForms(TestCase):
 
         u, cache = whole_numbers(64, 64), torch.zeros(8, 5, 64)
         self.assertMatchesCpu(run, device, u, cache, rtol=0, atol=0)
+
+    def test_parts_of_bfloat16_arrays(self, device):
+        def run(x, index):
+            x[3:9, 1:] = x[10:16, :-1]
+            return x, x[index], x[5:].t() * 2
+
+        self.assertMatchesCpu(run, device, sample(40, 64).bfloat16(), torch.tensor([7, 0, -1]))
+
+    @dtypes(torch.float32, torch.float64)
+    def test_large_trigonometric_functions(self, device, dtype):
+        def run(x):
+            return (2 * x).sin() + 1, x.t().cos(), x.tan(), x.atan2(x.flip(0)), x.atan2(x[0])
+
+        self.assertMatchesCpu(run, device, sample(1031, 131, dtype=dtype))
+
+    def test_spare_buffers_are_reused_and_leak_nothing_into_results(self, device):
+        def run(x, w):
+            for _ in range(3):
+                x = (x @ w).clamp(-2, 2)
+            return x.sum(0)
+
+        def addresses():
+            idle = tapes[torch.device(device).index].device.scratch._idle
+            return {buffer.unsafe_buffer_pointer() for same in idle.values() for buffer in same}
+
+        torch.xlite.empty_cache()
+        seen = []
+        for seed in range(3):
+            x, w = whole_numbers(4096, 128, seed=seed), whole_numbers(128, 128, seed=seed + 5)
+            self.assertMatchesCpu(run, device, x, w, rtol=0, atol=0)
+            seen.append(addresses())
+        self.assertTrue(seen[0] and seen[0] == seen[1] == seen[2])
+        torch.xlite.empty_cache()
+        self.assertEqual(addresses(), set())
 
 
 instantiate(TestCpuForms, globals())

@@ -6,6 +6,7 @@ import torch
 T = TypeVar("T")
 
 LIBRARY_HANDLER: object
+NOTHING_HANDLER: object
 MAX_DEVICES: int
 
 def call_cleanly(function: Callable[[], T]) -> T: ...

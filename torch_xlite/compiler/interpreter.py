@@ -134,16 +134,16 @@ class _Interpreter:
             return
         hosts = [self._array(order[number], specs[order[number]]) for number in program.inputs]
         hosts += [np.frombuffer(words, np.int64)] if words else []
-        results = program.executable.execute([self.device.put(host) for host in hosts])
+        arguments = [*map(self.device.put, hosts), *self.device.scratch.take(program.spares)]
+        results = program.executable.execute(arguments)
         counts.executions += 1
         for number, array in zip(program.outputs, results):
             self._borrow(order[number], array)
-        for check, verdict in zip(
-            program.checks, np.asarray(results[-1]) if program.checks else ()
-        ):
+        verdicts = np.asarray(results[len(program.outputs)]).tolist() if program.checks else []
+        for check, verdict in zip(program.checks, verdicts):
             if verdict != PASSED:
                 self.checks.append(check._replace(entry=index))
-                self.verdicts.append(int(verdict))
+                self.verdicts.append(verdict)
 
     def _tensor(self, slot: int, operand: Operand, words: bytes) -> torch.Tensor:
         layout = operand.layout

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from torch_xlite.compiler.graph import Graph
 from torch_xlite.compiler.trace import Frame
 from torch_xlite.lowering import checks
 from torch_xlite.lowering.checks import Check
-from torch_xlite.runtime import interruptions
+from torch_xlite.runtime import interruptions, scratch
 from torch_xlite.runtime.dtypes import Spec
 from torch_xlite.runtime.metrics import counts
 from torch_xlite.runtime.platform import Device
@@ -39,8 +40,8 @@ COMPILER_OPTIONS: dict[str, Any] = {
 class Program:
     """A compiled graph, and how its arguments and results map to the graph's slots.
 
-    It takes the inputs, then the words if there are any. It returns the outputs, then one verdict
-    for each check if there are any.
+    It takes the inputs, the words if there are any, and the spare buffers. It returns the outputs,
+    an array of one verdict for each check if there are any, and the spare buffers.
     """
 
     executable: Any
@@ -50,6 +51,8 @@ class Program:
     specs: tuple[Spec, ...]
     """How each output is stored."""
     interpreted: bool = False
+    spares: tuple[int, ...] = ()
+    """The sizes of the buffers that it borrows from `runtime.scratch`."""
     checks: list[Check] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
@@ -87,12 +90,22 @@ def lower(graph: Graph, device: Device) -> tuple[Program, jax.stages.Lowered]:
     if words := sum(signature.words for signature in graph.signatures):
         specs.append(Spec((words,), np.dtype(np.int64)))
     arguments = [jax.ShapeDtypeStruct(*spec) for spec in specs]
-    function = functools.partial(_trace, graph, program)
+    function: Callable[..., list[Array]] = functools.partial(_trace, graph, program)
     with device.settings():
         if device.platform == "cpu":
-            function = functools.partial(cpu.run, jax.make_jaxpr(function)(*arguments))
-        jitted = jax.jit(function, donate_argnums=range(len(donors)), keep_unused=True)
-        return program, jitted.lower(*arguments)
+            function, program.spares = cpu.restate(jax.make_jaxpr(function)(*arguments))
+        if program.spares:
+            function = functools.partial(_with_spares, function, program.spares)
+        donated = [*range(len(donors)), *range(len(specs), len(specs) + len(program.spares))]
+        jitted = jax.jit(function, donate_argnums=donated, keep_unused=True)
+        return program, jitted.lower(*arguments, *scratch.specs(program.spares))
+
+
+def _with_spares(
+    function: Callable[..., list[Array]], sizes: tuple[int, ...], *arguments: Array
+) -> list[Array]:
+    results = function(*arguments[: -len(sizes)])
+    return [*results, *scratch.undefined(sizes, after=results)]
 
 
 def _donors(graph: Graph, results: dict[int, Spec]) -> dict[int, int]:

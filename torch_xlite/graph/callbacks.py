@@ -30,6 +30,8 @@ def synchronize(index: int) -> None:
 
 
 def empty_cache() -> None:
-    """Release the buffers of deleted tensors. Programs stay, since they are slow to get back."""
+    """Release deleted tensors and spare buffers. Programs stay, since they are slow to get back."""
     for tape in list(tapes.values()):
         tape.synchronize()
+        with tape.lock:
+            tape.device.scratch.clear()

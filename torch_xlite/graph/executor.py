@@ -98,6 +98,8 @@ class Executor:
         arguments = [store.arrays[run.slots[number]] for number in program.inputs]
         if words := b"".join([entry[2] for entry in entries]):
             arguments.append(store.device.put(np.frombuffer(words, np.int64)))
+        if program.spares:
+            arguments += store.device.scratch.take(program.spares)
         return arguments
 
     def dispatch(self, run: Run, arguments: list[jax.Array]) -> None:
@@ -142,9 +144,8 @@ class Executor:
         run = self.in_flight
         if run is None:
             return
-        last = run.results[0][-1]
         try:
-            last.block_until_ready()
+            run.results[0][-1].block_until_ready()
         except jax.errors.JaxRuntimeError as error:
             failure = lost_to(error, "finish a program")
             self.store.fail(run.outputs, failure)
@@ -152,7 +153,8 @@ class Executor:
             raise failure() from error
         failed_entries: dict[int, Failure] = {}
         if run.program.checks:
-            for check, verdict in zip(run.program.checks, self.store.device.get(last).tolist()):
+            verdicts = self.store.device.get(run.results[0][len(run.program.outputs)])
+            for check, verdict in zip(run.program.checks, verdicts.tolist()):
                 if verdict != PASSED:
                     failed_entries.setdefault(check.entry, check.failure(verdict))
         failures, first = self.store.failures, None
@@ -160,6 +162,8 @@ class Executor:
             failures, first = self._spread(run, failed_entries)
         if self.in_flight is run:  # A signal handler may have settled it meanwhile.
             self.store.failures, self.in_flight = failures, None
+            if spares := run.program.spares:
+                self.store.device.scratch.give_back(spares, run.results[0][-len(spares) :])
             if first is not None:
                 raise first()
 

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from torch_xlite import _compat
+from torch_xlite.runtime.scratch import Scratch
 
 # A program that needs this much memory is slow enough for room to be made for it first.
 LARGE_BYTES = 1 << 25
@@ -30,6 +31,7 @@ class Device:
         self.index = index
         self.jax = _local_devices()[index]
         self.platform: str = self.jax.platform
+        self.scratch = Scratch(self)
         self.sharding = jax.sharding.SingleDeviceSharding(self.jax)
 
     def capacity(self) -> int:

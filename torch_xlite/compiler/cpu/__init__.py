@@ -5,14 +5,23 @@ computed, apart from the order of the terms of a sum.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.extend import core
 
-from torch_xlite.compiler.cpu import dots, fusion, reductions, top_k, transposes
-from torch_xlite.compiler.cpu.nodes import flatten
+from torch_xlite.compiler.cpu import (
+    dots,
+    elementwise,
+    fusion,
+    reductions,
+    spares,
+    top_k,
+    transposes,
+)
+from torch_xlite.compiler.cpu.nodes import Node, Value, flatten
 
 DISABLED_PASSES = (
     "cse_barrier_expander",  # It drops the barriers that keep a value from being recomputed.
@@ -21,12 +30,23 @@ DISABLED_PASSES = (
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
-def run(program: core.ClosedJaxpr, *arguments: Array) -> list[Array]:
-    """Trace the program again, in its faster form."""
+def restate(program: core.ClosedJaxpr) -> tuple[Callable[..., list[Array]], tuple[int, ...]]:
+    """The program in its faster form, and the sizes of the spare buffers that it could use."""
     if transposes.has_images(program):
-        program = jax.make_jaxpr(functools.partial(transposes.run, program))(*arguments)
-    nodes, results = flatten(program, arguments)
+        program = jax.make_jaxpr(functools.partial(transposes.run, program))(*program.in_avals)
+    inputs, nodes, results = flatten(program)
     kept = fusion.values_to_keep(nodes, results)
+
+    def run(*arguments: Array) -> list[Array]:
+        for value, array in zip(inputs, arguments):
+            value.array = array
+        _emit(nodes, kept)
+        return [value.array for value in results]
+
+    return run, spares.sizes(nodes, results, kept)
+
+
+def _emit(nodes: list[Node], kept: set[Value]) -> None:
     for node in nodes:
         outputs: Any
         if node.name in _PRODUCTS and any(value.size == 0 for value in node.inputs):
@@ -38,8 +58,9 @@ def run(program: core.ClosedJaxpr, *arguments: Array) -> list[Array]:
             outputs = [reductions.emit(node)]
         elif node.name == "top_k":
             outputs = top_k.emit(node)
+        elif elementwise.applies(node):
+            outputs = [elementwise.emit(node)]
         else:
             outputs = node.bind(*(value.array for value in node.inputs))
         for value, array in zip(node.outputs, outputs):
             value.array = lax.optimization_barrier(array) if value in kept else array
-    return [value.array for value in results]

@@ -26,7 +26,7 @@ ELEMENTWISE = frozenset(
 _VIEWS = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "dynamic_slice"}
 )
-_FUSED = ELEMENTWISE | _VIEWS | {"iota", "pad", "rev"}
+FUSED = ELEMENTWISE | _VIEWS | {"iota", "pad", "rev"}
 
 
 class _Cost(NamedTuple):
@@ -48,7 +48,7 @@ def values_to_keep(nodes: list[Node], results: list[Value]) -> set[Value]:
             kept.add(node.inputs[1])
         if node.name == "dynamic_update_slice" and node.outputs[0].size >= MIN_SIZE:
             kept.add(node.outputs[0])  # Fused into a reader, it would need a copy to work on.
-        if node.name not in _FUSED:
+        if node.name not in FUSED:
             continue
         (value,) = node.outputs
         parts = [costs.get(x) or _Cost(frozenset([x]), 0) for x in node.inputs]
@@ -73,7 +73,7 @@ def _shared(nodes: list[Node], results: list[Value]) -> set[Value]:
     shared = set()
     for node in reversed(nodes):
         value = node.outputs[0] if node.outputs else None
-        if value and node.name in _FUSED:
+        if value and node.name in FUSED:
             if len(kernels[value]) > 1 and node.name not in _VIEWS and value.size >= MIN_SIZE:
                 shared.add(value)
                 kernels[value] = {value}

@@ -41,20 +41,18 @@ class Node:
 
 
 def flatten(
-    program: core.ClosedJaxpr,
-    arguments: Sequence[Any],
-    whole: Callable[[Any], bool] = lambda eqn: False,
-) -> tuple[list[Node], list[Value]]:
-    """The operations that the results depend on, and the results. Calls not `whole` are inlined."""
+    program: core.ClosedJaxpr, whole: Callable[[Any], bool] = lambda eqn: False
+) -> tuple[list[Value], list[Node], list[Value]]:
+    """The inputs, the operations that matter, and the results. Calls not `whole` are inlined."""
     nodes: list[Node] = []
-    inputs = [Value(var.aval, array=array) for var, array in zip(program.jaxpr.invars, arguments)]
+    inputs = [Value(var.aval) for var in program.jaxpr.invars]
     results = _inline(program, inputs, nodes, whole)
     needed, live = set(results), []
     for node in reversed(nodes):
         if node.eqn.effects or not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
             live.append(node)
-    return live[::-1], results
+    return inputs, live[::-1], results
 
 
 def _inline(

@@ -59,8 +59,8 @@ def has_images(program: core.ClosedJaxpr) -> bool:
 
 def run(program: core.ClosedJaxpr, *arguments: Array) -> list[Array]:
     """Trace the program again, with each transposition put off until something needs it."""
-    nodes, results = flatten(program, arguments, _leaves_channels_last)
-    known: dict[Value, _Permutable] = {}
+    inputs, nodes, results = flatten(program, _leaves_channels_last)
+    known = {value: _Permutable.of(x, x.ndim) for value, x in zip(inputs, arguments)}
 
     def read(value: Value) -> _Permutable:
         return known.get(value) or _Permutable.of(value.array, value.aval.ndim)
