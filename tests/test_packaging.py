@@ -27,8 +27,9 @@ def test_the_build_asks_for_the_users_torch(tmp_path):
 
 def test_another_torch_is_refused_with_the_fix():
     message = "built for torch .* but torch 2.99.0 is installed.*pip install"
-    with mock.patch.object(torch, "__version__", "2.99.0+cpu"):
-        pytest.raises(ImportError, check_build).match(message)
+    other = mock.patch.object(torch, "__version__", "2.99.0+cpu")
+    with other, pytest.raises(ImportError, match=message):
+        check_build()
 
 
 @pytest.mark.slow
