@@ -14,6 +14,9 @@ from jax._src import config as jax_config
 from jax._src import mesh, xla_bridge
 from jaxlib import lapack, xla_client
 
+OLD_CHOLESKY = [torch.ops.aten.cholesky] if hasattr(torch.ops.aten, "cholesky") else []
+"""The op, unless this is torch 2.14 or later."""
+
 
 def jax_has_started() -> bool:
     return xla_bridge.backends_are_initialized()

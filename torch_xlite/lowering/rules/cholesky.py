@@ -5,6 +5,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torch_xlite import _compat
 from torch_xlite.lowering.matrices import (
     adjoint_of,
     broadcast_batches,
@@ -48,7 +49,7 @@ def _first_bad_minor(a: Array, failed: Array) -> Array:
     return lax.while_loop(lambda orders: (orders[1] - orders[0] > 1).any(), halve, start)[1]
 
 
-@decomposes(aten.cholesky)
+@decomposes(*_compat.OLD_CHOLESKY)
 def cholesky(a: torch.Tensor, upper: bool = False) -> torch.Tensor:
     factor, info = torch.linalg.cholesky_ex(a, upper=upper)
     raise_on(info, "cholesky")
