@@ -119,6 +119,10 @@ class TestLinalg(support.TestCase):
 
         self.assertMatchesCpu(factor_and_solve, device, a, sample(12, 7, 2, dtype=a.dtype))
 
+    def test_ldl_of_many_rows_is_left_to_the_cpu(self, device):
+        with self.assertRaisesRegex(NotImplementedError, "would run on the CPU"):
+            linalg.ldl_factor_ex(torch.eye(33, device=device))
+
     def test_ldl_reports_a_zero_block(self, device):
         self.assertMatchesCpu(linalg.ldl_factor_ex, device, SINGULAR)
 

@@ -17,7 +17,7 @@ EDGES = [*MAGNITUDES, *(-x for x in MAGNITUDES), NAN]
 
 REAL = "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sigmoid sin cos tan asin acos atan"
 REAL += " sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma digamma"
-COMPLEX = "exp log log2 sqrt sin cos tan asin acos atan sinh cosh tanh asinh atanh"
+COMPLEX = "exp log log2 sqrt rsqrt reciprocal sin cos tan asin acos atan sinh cosh tanh asinh atanh"
 
 
 def named(names, module=torch):
@@ -79,7 +79,7 @@ class TestSpecial(support.TestCase):
         parts = [0.0, -0.0, 1e-4, 0.5, -0.5, 2.5, -2.5, 80]
         z = torch.cat([torch.complex(*pairs(parts, parts, torch.float32)), spread(torch.cfloat)])
         z = z[z != 0]
-        self.assertWithin(8 * 2**-23, named(f"{COMPLEX} acosh rsqrt"), device, z)
+        self.assertWithin(8 * 2**-23, named(f"{COMPLEX} acosh"), device, z)
 
     def test_complex_functions_of_infinities_and_nans(self, device):
         parts = [0.0, -0.0, 1, -2.5, INF, -INF, NAN]
@@ -87,6 +87,11 @@ class TestSpecial(support.TestCase):
             name: lambda z, f=f: torch.view_as_real(f(z)) for name, f in named(COMPLEX).items()
         }
         self.assertWithin(1e-14, functions, device, torch.complex(*pairs(parts, parts)))
+
+    def test_complex_logaddexp_of_infinities_and_nans(self, device):
+        z = torch.complex(*pairs([1, INF, -INF, NAN], [0.5, INF, NAN]))
+        functions = {"logaddexp": lambda z: torch.view_as_real(torch.logaddexp(z[:, None], z))}
+        self.assertWithin(1e-14, functions, device, z)
 
     def test_polygamma_and_zeta_left_of_zero(self, device):
         x = torch.tensor([-200.25, -30.75, -3, -0.3, 0, 0.3, 7, 1e4], dtype=torch.float64)

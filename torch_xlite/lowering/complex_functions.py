@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-Function = Callable[[Array], Array]
+Function = Callable[..., Array]
+
+_NAN = complex(np.nan, np.nan)
 
 
 def scale(z: Array, factor: float) -> Array:
@@ -32,12 +34,29 @@ def log(z: Array) -> Array:
     return _with_real(jnp.log(z), jnp.isinf(z), np.inf)
 
 
+def reciprocal(z: Array) -> Array:
+    """PyTorch departs from C99 here: zero has no sign, and two infinite parts have no ratio."""
+    undefined = jnp.isnan(z) | (jnp.isinf(z.real) & jnp.isinf(z.imag))
+    return jnp.where(undefined, _NAN, _with_real(1 / z, z == 0, np.inf))
+
+
+def sigmoid(z: Array) -> Array:
+    return reciprocal(1 + exp(-z))
+
+
+def logaddexp(z: Array, w: Array) -> Array:
+    less, more = jnp.where(z.real < w.real, z, w), jnp.where(z.real < w.real, w, z)
+    value = jnp.where(less.real == np.inf, log(exp(z) + exp(w)), more + jnp.log1p(exp(less - more)))
+    value = jnp.where(more.real == -np.inf, less, value)
+    return jnp.where(jnp.isnan(z) | jnp.isnan(w), _NAN, value)
+
+
 def _upper_half(function: Function) -> Function:
     """Evaluate above the real axis, and mirror. A NaN spreads, unless an infinity decides."""
 
     def mirrored(z: Array) -> Array:
         w = function(lax.complex(z.real, jnp.abs(z.imag)))
-        w = jnp.where(jnp.isnan(z) & ~jnp.isinf(z), complex(np.nan, np.nan), w)
+        w = jnp.where(jnp.isnan(z) & ~jnp.isinf(z), _NAN, w)
         return jnp.where(jnp.signbit(z.imag), w.conj(), w)
 
     return mirrored

@@ -17,7 +17,7 @@ from torch_xlite.lowering.promotion import Promote
 
 
 def _either(of_real: Function, of_complex: Function) -> Function:
-    return lambda x: of_complex(x) if x.dtype.kind == "c" else of_real(x)
+    return lambda x, *rest: (of_complex if x.dtype.kind == "c" else of_real)(x, *rest)
 
 
 def _log(base: int) -> Function:
@@ -55,6 +55,8 @@ _OF_REALS: dict[str, Function] = {
     "exp2": lambda x: jnp.power(2, x),  # jnp.exp2 is inexact at integers.
     "log": jnp.log,
     "sqrt": jnp.sqrt,
+    "reciprocal": jnp.reciprocal,
+    "sigmoid": jax.nn.sigmoid,
     "sin": jnp.sin,
     "cos": jnp.cos,
     "tan": jnp.tan,
@@ -77,9 +79,13 @@ unary(
     log1p=jnp.log1p,
     log2=_log(2),
     log10=_log(10),
-    rsqrt=lambda x: 1 / _FUNCTIONS["sqrt"](x),
-    reciprocal=jnp.reciprocal,
-    sigmoid=jax.nn.sigmoid,
+    rsqrt=lambda x: _FUNCTIONS["reciprocal"](_FUNCTIONS["sqrt"](x)),
     erf=lax.erf,
 )
-binary(Promote.FLOAT, "default", atan2=jnp.arctan2, hypot=jnp.hypot)
+binary(
+    Promote.FLOAT,
+    "default",
+    atan2=jnp.arctan2,
+    hypot=jnp.hypot,
+    logaddexp=_either(jnp.logaddexp, complex_functions.logaddexp),
+)
