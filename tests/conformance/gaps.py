@@ -13,7 +13,14 @@ class Gap(NamedTuple):
     reason: str
 
 
-GAPS: list[Gap] = []
+GAPS: list[Gap] = [
+    Gap(
+        "special.zeta",
+        "reference_inputs",
+        "float32 float64",
+        "For x = 1e20 and q > 1 the sum is 0, as xlite gives. The CPU gives NaN.",
+    ),
+]
 
 
 def find_gap(entry, test, dtype):

@@ -6,10 +6,11 @@ and in `1 / x` beyond. The remainders are Chebyshev series, fitted to SciPy when
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import scipy
+import scipy  # type: ignore[import-untyped]
 from jax import Array, lax
 from numpy.polynomial import chebyshev
 
@@ -23,9 +24,9 @@ Reference = Callable[[np.ndarray], np.ndarray]
 _WAVES, _DECAY, _AIRY = 5, 2, 4
 
 
-def _series(reference: Reference, t: Array, degree: int) -> Array:
+def _series(reference: Callable[..., Any], t: Any, degree: int) -> Any:
     """The smooth function, for `t` from -1 to 1."""
-    return chebyshev.chebval(t, chebyshev.chebinterpolate(reference, degree))  # type: ignore[call-overload]
+    return chebyshev.chebval(t, chebyshev.chebinterpolate(reference, degree))
 
 
 def _near(reference: Reference, order: int, x: Array, limit: float) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +34,8 @@ def _by_rows(function: Callable[..., Array], x: Array, y: Array, *more: Array) -
 
 
 @lowers(aten._cdist_forward)
-def cdist(x: Array, y: Array, p: float, compute_mode: int | None = None) -> Array:
-    return _by_rows(lambda difference: jnp.linalg.vector_norm(difference, ord=p, axis=-1), x, y)
+def cdist(x: Array, y: Array, p: Any, compute_mode: int | None = None) -> Array:
+    return _by_rows(lambda difference: jnp.linalg.norm(difference, p, -1), x, y)
 
 
 @lowers(aten._cdist_backward)

@@ -66,7 +66,7 @@ def _factor(a: Array, hermitian: bool) -> tuple[Array, ...]:
         )
 
     zero, whole = jnp.zeros((), index.dtype), jnp.tril(a) + mirror(jnp.tril(a, -1)).T
-    start = zero, whole, jnp.zeros_like(a), index, zero
+    start: tuple[Array, ...] = zero, whole, jnp.zeros_like(a), index, zero
     *_, packed, pivots, info = lax.while_loop(lambda state: state[0] < len(a), eliminate, start)
     return jnp.tril(packed), pivots, info
 

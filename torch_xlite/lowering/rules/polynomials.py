@@ -24,7 +24,7 @@ def _recur(n: Array, first: Array, step: Callable[[Array, Array, Array], Array])
         following = step(k.astype(first.dtype), current, previous)
         return k + 1, jnp.where(unfinished(k, current), following, current), current
 
-    start = jnp.ones((), n.dtype), first, jnp.ones_like(first)
+    start: tuple[Array, ...] = jnp.ones((), n.dtype), first, jnp.ones_like(first)
     result = lax.while_loop(lambda state: unfinished(*state[:2]).any(), advance, start)[1]
     return jnp.where(n == 0, 1, result)
 

@@ -1,7 +1,8 @@
 """Eigenvalues, singular values and the matrix exponential."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ from torch_xlite.lowering.registry import lowers
 aten = torch.ops.aten
 
 
-def _if_finite(factor: Callable[[Array], Sequence[Array]], a: Array) -> list[Array]:
+def _if_finite(factor: Callable[[Array], Any], a: Array) -> list[Array]:
     """The factors, or NaNs for a matrix that is not finite, on which LAPACK may never return."""
     finite = jnp.isfinite(a).all((-2, -1))
     return [
@@ -37,7 +38,7 @@ def svd(
 ) -> tuple[Array | None, Array, Array | None]:
     u = vh = None
     if compute_uv:
-        u, values, vh = _if_finite(lambda a: lax.linalg.svd(a, full_matrices=full_matrices), a)
+        u, values, vh = _if_finite(lambda a: jnp.linalg.svd(a, full_matrices), a)
     else:
         (values,) = _if_finite(lambda a: [jnp.linalg.svdvals(a)], a)
     _require_converged(
@@ -68,8 +69,11 @@ def eigh(a: Array, triangle: str, compute_v: bool) -> tuple[Array, Array]:
 @lowers(aten.linalg_eig)
 def eig(a: Array, vectors: bool = True) -> list[Array]:
     require(jnp.isfinite(a), "torch.linalg.eig: input tensor should not contain infs or NaNs.")
-    sides = {"compute_left_eigenvectors": False, "compute_right_eigenvectors": vectors}
-    return _if_finite(lambda a: lax.linalg.eig(a, **sides), a)  # type: ignore[arg-type]
+    sides: dict[str, Any] = {
+        "compute_left_eigenvectors": False,
+        "compute_right_eigenvectors": vectors,
+    }
+    return _if_finite(lambda a: lax.linalg.eig(a, **sides), a)
 
 
 @lowers(aten._linalg_eigvals, aten.linalg_eigvals.out)
@@ -93,8 +97,8 @@ def matrix_exp(a: Array) -> Array:
     square = a @ a
     powers, fourth = (identity_like(a), a, square, square @ a), square @ square
 
-    def four_terms(first: int) -> Array:
-        return sum(power * (1 / math.factorial(k)) for k, power in enumerate(powers, first))  # type: ignore[return-value]
+    def four_terms(first: int) -> Any:
+        return sum(power * (1 / math.factorial(k)) for k, power in enumerate(powers, first))
 
     series = four_terms(12)
     for first in (8, 4, 0):
