@@ -122,7 +122,7 @@ def _stack(
         outputs = []
         for index, reverse in enumerate(directions, start=layer * len(directions)):
             inputs = _autocast(x, *states[index], *parameters[index * each : (index + 1) * each])
-            output, *after = _Recurrence.apply((kind, reverse, has_bias, mask), (), *inputs)
+            output, *after = _recur((kind, reverse, has_bias, mask), inputs)
             outputs.append(output)
             last.append(after)
         x = torch.cat(outputs, -1) if bidirectional else outputs[0]
@@ -137,6 +137,12 @@ def _autocast(*tensors: Tensor) -> Sequence[Tensor]:
     return [tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in tensors]
 
 
+def _recur(options: tuple[Any, ...], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+        return _Recurrence.apply(options, (), *inputs)
+    return xlite.recurrence.default(*options, inputs, False)[0]
+
+
 class _Recurrence(torch.autograd.Function):
     """One direction of one layer, or with `counts` one of its derivatives."""
 
@@ -145,7 +151,7 @@ class _Recurrence(torch.autograd.Function):
         if counts:
             results, saved = xlite.recurrence_derivative.default(*options, inputs, counts), []
         else:
-            results, saved = xlite.recurrence.default(*options, inputs)
+            results, saved = xlite.recurrence.default(*options, inputs, True)
         ctx.options, ctx.counts, ctx.inputs = options, counts, len(inputs)
         ctx.save_for_backward(*inputs, *saved)
         return tuple(results)

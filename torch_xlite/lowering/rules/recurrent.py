@@ -17,11 +17,11 @@ from torch_xlite.lowering.promotion import Promote
 from torch_xlite.lowering.registry import Raw, lowers
 from torch_xlite.lowering.rules.recurrent_cells import CELLS, biased
 
-library = torch.library.Library("xlite", "FRAGMENT")
+_library = torch.library.Library("xlite", "FRAGMENT")
 _COMMON = "str kind, bool reverse, bool has_bias, Tensor? mask, Tensor[] inputs"
-library.define(f"recurrence({_COMMON}) -> (Tensor[] results, Tensor[] saved)")
-library.define(f"recurrence_backward({_COMMON}, Tensor[] saved, Tensor[] grads) -> Tensor[]")
-library.define(f"recurrence_derivative({_COMMON}, int[] counts) -> Tensor[]")
+_library.define(f"recurrence({_COMMON}, bool saves) -> (Tensor[] results, Tensor[] saved)")
+_library.define(f"recurrence_backward({_COMMON}, Tensor[] saved, Tensor[] grads) -> Tensor[]")
+_library.define(f"recurrence_derivative({_COMMON}, int[] counts) -> Tensor[]")
 xlite = torch.ops.xlite
 
 
@@ -53,8 +53,8 @@ def _like(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(tensor.shape)
 
 
-@torch.library.register_fake(xlite.recurrence.default, lib=library)
-def _results(kind: str, reverse: bool, has_bias: bool, mask: Any, inputs: Any) -> Any:
+@torch.library.register_fake(xlite.recurrence.default, lib=_library)
+def _results(kind: str, reverse: bool, has_bias: bool, mask: Any, inputs: Any, saves: bool) -> Any:
     layer, cell = Layer.of(kind, has_bias, inputs), CELLS[kind]
     state = layer.h if layer.c is None else layer.c
     (steps, batch, features), width, size = layer.x.shape, layer.h.shape[1], state.shape[1]
@@ -68,17 +68,17 @@ def _results(kind: str, reverse: bool, has_bias: bool, mask: Any, inputs: Any) -
                 f"{list(tensor.shape)} and {tensor.dtype}"
             )
     results = [state.new_empty(steps, batch, width), *map(_like, _present([layer.h, layer.c]))]
-    sizes = [width, *[size] * (cell.saved + (layer.w_hr is not None))]
+    sizes = [width, *[size] * (cell.saved + (layer.w_hr is not None))] if saves else []
     wide = torch.promote_types(state.dtype, torch.float32)
     return results, [state.new_empty(steps, batch, size, dtype=wide) for size in sizes]
 
 
-@torch.library.register_fake(xlite.recurrence_backward.default, lib=library)
+@torch.library.register_fake(xlite.recurrence_backward.default, lib=_library)
 def _gradients(*arguments: Any) -> Any:
     return [_like(tensor) for tensor in arguments[4]]
 
 
-@torch.library.register_fake(xlite.recurrence_derivative.default, lib=library)
+@torch.library.register_fake(xlite.recurrence_derivative.default, lib=_library)
 def _derivatives(*arguments: Any) -> Any:
     return _gradients(*arguments)[: arguments[5][-1]]
 
@@ -91,9 +91,9 @@ def _where(running: Array | None, new: Any, old: Any) -> Any:
 
 @lowers(xlite.recurrence, promote=Promote.WIDEN, infer=lambda _, *arguments: _results(*arguments))
 def recurrence(
-    kind: str, reverse: bool, has_bias: bool, mask: Raw | None, inputs: Sequence[Array]
+    kind: str, reverse: bool, has_bias: bool, mask: Raw | None, inputs: Sequence[Array], saves: bool
 ) -> tuple[list[Array], list[Array]]:
-    """The output and the last states; and what the backward needs of every step."""
+    """The output and the last states; and if it `saves`, what the backward needs of every step."""
     layer, cell = Layer.of(kind, has_bias, inputs), CELLS[kind]
     w_hh = layer.w_hh.T
 
@@ -103,7 +103,7 @@ def recurrence(
         new_h, new_c, saved = cell.step(*gates, h if c is None else c)
         if layer.w_hr is not None:
             new_h, saved = new_h @ layer.w_hr.T, (*saved, new_h)
-        return _where(running, (new_h, new_c), states), (new_h, h, *saved)
+        return _where(running, (new_h, new_c), states), (new_h, h, *saved) if saves else (new_h,)
 
     sequence = _rows(layer.x) @ layer.w_ih.T
     sequence = sequence.reshape(*layer.x.shape[:2], len(layer.w_ih))
@@ -184,7 +184,7 @@ def recurrence_derivative(
     Its inputs are the `counts[-1]` inputs of the order below, then the gradients of its results.
     """
     if not counts:
-        return recurrence(kind, reverse, has_bias, mask, inputs)[0]
+        return recurrence(kind, reverse, has_bias, mask, inputs, saves=True)[0]
     below = functools.partial(
         recurrence_derivative, kind, reverse, has_bias, mask, counts=counts[:-1]
     )
