@@ -29,6 +29,8 @@ class _Watcher:
             spec: Any = importlib.util.find_spec(name)
         finally:
             self.searching = False
+        if spec is None or spec.loader is None:
+            return None
         execute = spec.loader.exec_module
 
         def execute_then_act(module: ModuleType) -> None:
