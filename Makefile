@@ -32,7 +32,7 @@ SANITIZED := build/sanitized
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED_TESTS ?= $(patsubst %,tests/test_%.py,tape errors tensors views device_api threads)
 test-sanitized: $(VENV)/.installed
-	CXXFLAGS="$(SANITIZERS)" CFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
+	XLITE_BUILD_FLAGS="-O0 -g1 $(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
 		$(RUN) setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \

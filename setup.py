@@ -1,5 +1,6 @@
 """Builds the C++ extension. Everything else is in pyproject.toml."""
 
+import os
 from pathlib import Path
 
 import jaxlib
@@ -28,6 +29,7 @@ setup(
             depends=sorted(map(str, Path("csrc").glob("*.h"))),
             extra_compile_args=[
                 *("-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra"),
+                *os.environ.get("XLITE_BUILD_FLAGS", "").split(),  # These override the above.
                 *(f"-isystem{path}" for path in HEADERS),  # Warn of our code alone.
             ],
         )

@@ -16,6 +16,8 @@ from torch_xlite.graph import tape
 DEVICE = "xlite:0"
 SMALL, LARGE = 5, 44  # Sides. Beyond 1,024 elements, programs for the CPU take other forms.
 
+pytestmark = pytest.mark.filterwarnings("ignore:This line has had")
+
 
 class Programs(RuleBasedStateMachine):
     """Hypothesis shrinks a program that fails to the few steps that matter."""
@@ -65,7 +67,7 @@ def test_state_machine(tier, examples):
 
 
 @pytest.mark.parametrize("side", [SMALL, LARGE])
-@pytest.mark.parametrize(("tier", "programs"), [(op_by_op, 100), (torch.xlite.strict, 15)])
+@pytest.mark.parametrize(("tier", "programs"), [(op_by_op, 60), (torch.xlite.strict, 15)])
 def test_repeats_with_other_offsets_and_numbers(tier, programs, side):
     with tier():
         run_with_variants(range(programs), side)

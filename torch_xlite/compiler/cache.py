@@ -1,5 +1,6 @@
 """The programs that are loaded, up to a bound."""
 
+import gc
 import itertools
 import threading
 
@@ -32,13 +33,16 @@ class ProgramCache:
             return program
 
     def add(self, device: int, graph: Graph, program: Program) -> None:
-        weight = _mappings(program)
+        # A long graph takes memory even if little code comes of it.
+        weight = max(_mappings(program), len(graph.signatures) // 32)
         with self._lock:
             self._weights[program] = weight
             self._last_used[program] = next(self._clock)
             self._programs[device, graph] = program
-            if sum(self._weights.values()) > MAX_MAPPINGS:
-                self._shrink(MAX_MAPPINGS * 3 // 4)
+            if sum(self._weights.values()) <= MAX_MAPPINGS:
+                return
+            self._shrink(MAX_MAPPINGS * 3 // 4)
+        gc.collect()  # JAX keeps an executable as long as its trace, which is cyclic garbage.
 
     def graphs(self) -> list[Graph]:
         """Those of the loaded programs, the most recently used last."""

@@ -1,0 +1,136 @@
+"""Memory, mappings, signatures and programs stay bounded however long a program runs."""
+
+import gc
+import resource
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import pytest
+import torch
+
+from torch_xlite.compiler import cache, tiers
+from torch_xlite.graph import signatures, tape
+
+DEVICE = "xlite:0"
+MIB = 1 << 20
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc"),
+    pytest.mark.filterwarnings("ignore:This line has had"),
+]
+
+
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def mappings():
+    return len(Path("/proc/self/maps").read_text().splitlines())
+
+
+class Usage(NamedTuple):
+    resident: int
+    mappings: int
+    arrays: int
+    signatures: int
+    compiles: int
+
+
+def growth(step, count):
+    """What the last three quarters of the steps add to the usage."""
+    tiers.forget()
+    usages = []
+    for steps in (range(count // 4), range(count // 4, count)):
+        for index in steps:
+            step(index)
+        compiles = torch.xlite.metrics().compiles
+        gc.collect()
+        live = len(jax.live_arrays()), len(signatures._signatures)
+        usages.append(Usage(resident(), mappings(), *live, compiles))
+    return Usage(*(after - before for before, after in zip(*usages)))
+
+
+def assert_flat(grown):
+    assert grown.resident < 16 * MIB and grown.mappings < 64 and grown.arrays < 8, grown
+    assert grown.signatures <= 0 and grown.compiles == 0, grown
+
+
+def sizes(quick, long):
+    return pytest.mark.parametrize("count", [quick, pytest.param(long, marks=pytest.mark.slow)])
+
+
+@sizes(20_000, 1_000_000)
+def test_dependent_ops_with_no_read(count, monkeypatch):
+    monkeypatch.setattr(tape, "MAX_OPS", min(tape.MAX_OPS, count // 200))
+    latest = [torch.zeros(4, dtype=torch.int64, device=DEVICE)]
+
+    def step(index):
+        latest[0] = latest[0] + index
+
+    assert_flat(growth(step, count))
+    assert latest[0].tolist() == [sum(range(count))] * 4
+
+
+@sizes(200, 10_000)
+def test_training_with_a_moving_learning_rate(count):
+    model = torch.nn.Linear(4, 2).to(DEVICE)
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, count)
+
+    def step(index):
+        optimizer.zero_grad()
+        model(torch.randn(8, 4).to(DEVICE)).square().mean().backward()
+        optimizer.step()
+        schedule.step()
+
+    assert_flat(growth(step, count))
+    assert model.weight.abs().max().item() < 0.05
+
+
+@sizes(400, 20_000)
+def test_distinct_shapes(count):
+    def step(index):
+        assert (torch.ones(index + 1, device=DEVICE) * 2).sum().item() == 2 * index + 2
+
+    grown = growth(step, count)
+    assert grown.compiles == 0 and grown.mappings < 64 and grown.arrays < 8, grown
+    assert grown.signatures <= 1 << 14 and grown.resident < 128 * MIB, grown
+
+
+def compile_a_chain(width):
+    x = torch.ones(8, width).to(DEVICE)
+    with torch.xlite.strict():
+        (x @ x.t()).softmax(1).cumsum(0).tolist()
+
+
+@sizes(12, 600)
+def test_unloaded_programs_give_back_their_mappings(count, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_MAPPINGS", 150)
+    compile_a_chain(2)
+    tiers.forget()
+    gc.collect()
+    gc.disable()  # As some training loops do.
+    try:
+        before, added = mappings(), []
+        for width in range(3, 3 + count):
+            compile_a_chain(width)
+            added.append(mappings() - before)
+    finally:
+        gc.enable()
+    assert 10 < max(added) <= cache.MAX_MAPPINGS, added
+
+
+def test_deleting_a_tensor_gives_its_memory_back():
+    x = torch.ones(32 * MIB, device=DEVICE)
+    torch.xlite.synchronize()
+    before = resident()
+    del x
+    torch.xlite.empty_cache()
+    assert before - resident() > 120 * MIB
+
+
+def test_arrays_from_jax_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(tape, "MAX_UPLOADED_BYTES", 4096)
+    assert_flat(growth(lambda _: torch.xlite.from_jax(jax.numpy.ones(4)).cpu(), 100))
