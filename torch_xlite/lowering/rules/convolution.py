@@ -123,9 +123,7 @@ def _convolve(x: Array, weight: Array, shape: Ints, options: _Options) -> Array:
     if x.size == 0 or weight.size == 0:
         return jnp.zeros(shape, x.dtype)
     if options.transposed:
-        adjoint = options._replace(transposed=False)
-        forward = functools.partial(_convolve, weight=weight, shape=x.shape, options=adjoint)
-        return jax.linear_transpose(forward, jax.ShapeDtypeStruct(shape, x.dtype))(x)[0]
+        return _convolve_transposed(x, weight, shape, options)
 
     windows = Windows.of(x.shape[1:-1], shape[1:-1], weight.shape[1:-1], *options[:3])
     if _is_product(weight, shape, options):
@@ -139,18 +137,37 @@ def _convolve(x: Array, weight: Array, shape: Ints, options: _Options) -> Array:
         factors = weight.reshape(len(weight), -1).T / 1
         terms = (tap * factors[i] for i, tap in enumerate(windows.taps(x, 0, first=1)))
         return functools.reduce(jnp.add, terms)
-    order = (0, x.ndim - 1, *range(1, x.ndim - 1))
-    numbers = lax.ConvDimensionNumbers(order, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), order)
-    return lax.conv_general_dilated(
-        x,
-        jnp.moveaxis(weight, 0, -1),
-        windows.stride,
-        windows.edges,
-        None,
-        windows.dilation,
-        numbers,
-        options.groups,
+    return _xla_convolution(
+        x, weight, windows.stride, windows.edges, None, windows.dilation, options.groups
     )
+
+
+def _convolve_transposed(x: Array, weight: Array, shape: Ints, options: _Options) -> Array:
+    """A plain convolution of the image spread out by the stride, with the kernel reversed."""
+    w = Windows.of(shape[1:-1], x.shape[1:-1], weight.shape[1:-1], *options[:3])
+    reach = [d * (k - 1) for k, d in zip(w.kernel, w.dilation)]
+    edges = [(r - low, r - high) for r, (low, high) in zip(reach, w.edges)]
+    weight = weight.reshape(options.groups, -1, *weight.shape[1:]).swapaxes(1, -1)
+    weight = lax.rev(lax.collapse(weight, 0, 2), range(1, x.ndim - 1))
+    return _xla_convolution(
+        x, weight, [1] * len(edges), edges, w.stride, w.dilation, options.groups
+    )
+
+
+def _xla_convolution(
+    x: Array,
+    weight: Array,
+    stride: Ints,
+    edges: Any,
+    spread: Ints | None,
+    dilation: Ints,
+    groups: int,
+) -> Array:
+    last = x.ndim - 1
+    image, kernel = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+    numbers = lax.ConvDimensionNumbers(image, kernel, image)
+    weight = jnp.moveaxis(weight, 0, -1)
+    return lax.conv_general_dilated(x, weight, stride, edges, spread, dilation, numbers, groups)
 
 
 def _pieces(x: Array, weight: Array, shape: Ints, nbytes: int = 0) -> int:
