@@ -21,7 +21,7 @@ class Build(BuildExtension):
 
 
 setup(
-    install_requires=[f"torch=={TORCH}", "jax>=0.10.2", "jaxlib>=0.10.2", "numpy>=2", "scipy"],
+    install_requires=[f"torch=={TORCH}", "jax~=0.10.2", "jaxlib~=0.10.2", "numpy>=2", "scipy"],
     ext_modules=[
         CppExtension(
             "torch_xlite._C",

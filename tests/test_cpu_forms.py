@@ -78,6 +78,13 @@ class TestCpuForms(TestCase):
 
         self.assertMatchesCpu(run, device, sample(1031, 131, dtype=dtype))
 
+    def test_a_long_vector_of_prime_length(self, device):
+        def run(x):
+            y = (x[1:-1] * x[2:]).exp().clamp(max=3)
+            return y, y.amax(), y.double().sum()
+
+        self.assertMatchesCpu(run, device, sample(100_005))
+
     def test_spare_buffers_are_reused_and_leak_nothing_into_results(self, device):
         def run(x, w):
             for _ in range(3):

@@ -53,6 +53,8 @@ class Program:
     interpreted: bool = False
     spares: tuple[int, ...] = ()
     """The sizes of the buffers that it borrows from `runtime.scratch`."""
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """For the compiler, beyond those of every program."""
     checks: list[Check] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
@@ -70,7 +72,7 @@ def compile_graph(graph: Graph, device: Device) -> Program:
         disabled = [*DISABLED_PASSES, *(cpu.DISABLED_PASSES if device.platform == "cpu" else ())]
         options = {**COMPILER_OPTIONS, "xla_disable_hlo_passes": ",".join(disabled)}
         with device.settings():
-            program.executable = lowered.compile(options).runtime_executable()
+            program.executable = lowered.compile(options | program.options).runtime_executable()
         counts.compiles += 1
     return program
 
@@ -93,7 +95,8 @@ def lower(graph: Graph, device: Device) -> tuple[Program, jax.stages.Lowered]:
     function: Callable[..., list[Array]] = functools.partial(_trace, graph, program)
     with device.settings():
         if device.platform == "cpu":
-            function, program.spares = cpu.restate(jax.make_jaxpr(function)(*arguments))
+            traced = jax.make_jaxpr(function)(*arguments)
+            function, program.spares, program.options = cpu.restate(traced)
         if program.spares:
             function = functools.partial(_with_spares, function, program.spares)
         donated = [*range(len(donors)), *range(len(specs), len(specs) + len(program.spares))]

@@ -6,7 +6,7 @@ computed, apart from the order of the terms of a sum.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
@@ -30,8 +30,15 @@ DISABLED_PASSES = (
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
-def restate(program: core.ClosedJaxpr) -> tuple[Callable[..., list[Array]], tuple[int, ...]]:
-    """The program in its faster form, and the sizes of the spare buffers that it could use."""
+class Restated(NamedTuple):
+    function: Callable[..., list[Array]]
+    spares: tuple[int, ...]
+    """The sizes of the spare buffers that it could use."""
+    options: dict[str, Any]
+    """For the compiler."""
+
+
+def restate(program: core.ClosedJaxpr) -> Restated:
     if transposes.has_images(program):
         program = jax.make_jaxpr(functools.partial(transposes.run, program))(*program.in_avals)
     inputs, nodes, results = flatten(program)
@@ -43,7 +50,11 @@ def restate(program: core.ClosedJaxpr) -> tuple[Callable[..., list[Array]], tupl
         _emit(nodes, kept)
         return [value.array for value in results]
 
-    return run, spares.sizes(nodes, results, kept)
+    options = {
+        "xla_cpu_prefer_vector_width": 512,  # Where the processor has it.
+        "xla_cpu_use_fusion_emitters": not fusion.is_uneven(nodes),
+    }
+    return Restated(run, spares.sizes(nodes, results, kept), options)
 
 
 def _emit(nodes: list[Node], kept: set[Value]) -> None:

@@ -4,6 +4,7 @@ XLA copies any cheap operation into every kernel that needs its result, however 
 then read again. In a residual network, each layer's kernels add up all the layers before them.
 """
 
+import os
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from torch_xlite.compiler.cpu.nodes import Node, Value
 
 MIN_SIZE = 1024
 """Fewer elements than this cost less to compute again than a kernel costs to start."""
+MIN_SHARED = 1 << 15
+"""About the length from which XLA shares a loop among threads."""
 MAX_REPEATED = 8
 """The operations on each element that may be done again in each kernel."""
 
@@ -59,6 +62,18 @@ def values_to_keep(nodes: list[Node], results: list[Value]) -> set[Value]:
         else:
             costs[value] = _Cost(arrays, operations)
     return {value for value in kept if value.producer}
+
+
+def is_uneven(nodes: list[Node]) -> bool:
+    """Whether much of the work is on long vectors that the threads cannot share evenly.
+
+    XLA's newer code generator then tests the bound at each element, and does not vectorize. Its
+    older one does, but is slower on other shapes.
+    """
+    values = [node.outputs[0] for node in nodes if node.name in ELEMENTWISE]
+    vectors = (x.size for x in values if x.size >= MIN_SHARED and x.size in x.aval.shape)
+    uneven = sum(size for size in vectors if size % (os.cpu_count() or 1))
+    return 4 * uneven > sum(x.size for x in values)
 
 
 def _is_masked(value: Value) -> bool:
