@@ -25,6 +25,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("claim", xlite::claim);
   m.def("drain_dead_slots", xlite::drain_dead_slots);
   m.def("default_generator", xlite::default_generator);
+  // untyped_storage() would leave a reference behind, and autograd would then stop reusing the
+  // tensor.
+  m.def("storage_nbytes", [](const at::Tensor& tensor) { return tensor.storage().nbytes(); });
   m.def("slot", [](const at::Tensor& tensor) { return xlite::slot_of(tensor.storage()); });
   m.def("is_wrapped_number",
         [](const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); });

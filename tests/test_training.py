@@ -66,6 +66,14 @@ class TestTraining(TestCase):
         metrics = torch.xlite.metrics()
         self.assertEqual((metrics.compiles, metrics.executions), (0, 2 * 28))
 
+    def test_the_first_backward_pass_is_the_same_program_as_the_rest(self, device):
+        layer, x = nn.Linear(13, 13).to(device), sample(11, 13).to(device)
+        for _ in range(3):
+            layer.zero_grad()
+            y = layer(x)
+            (y.exp() * y.sin() + y).sum().backward()
+        self.assertEqual(torch.xlite.metrics().compiles, 1)
+
     def test_accumulated_batches_run_one_at_a_time(self, device):
         tiers.forget()
         weight = torch.ones(3).to(device).requires_grad_()

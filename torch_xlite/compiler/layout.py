@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torch_xlite import _C
 from torch_xlite.compiler.bits import fit, reinterpret, unsigned, widens
 from torch_xlite.runtime.dtypes import Spec, array_dtype, storage_dtype
 
@@ -38,7 +39,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor, wraps: bool = False) -> "Layout":
-        nbytes = tensor.untyped_storage().nbytes()
+        nbytes = _C.storage_nbytes(tensor)
         bits = tensor.is_conj(), tensor.is_neg()
         return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), nbytes, *bits, wraps)
 
