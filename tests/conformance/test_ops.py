@@ -11,6 +11,7 @@ from conformance.gaps import find_gap
 from conformance.samples import map_sample, moved, pull_back, tensors_in, with_math_bit
 from conformance.selection import entries, name_of, some
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core
 from torch.utils import _pytree as pytree
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -22,6 +23,7 @@ DENSE = [
     if op.supported_dtypes("cpu") and not op.name.startswith(("sparse.", "to_sparse"))
 ]
 DIFFERENTIABLE = [op for op in DENSE if op.supports_autograd]
+ELEMENTWISE = [op for op in DENSE if isinstance(op, core.UnaryUfuncInfo | core.BinaryUfuncInfo)]
 USUAL = (torch.float32, torch.int64, torch.complex64, torch.bool)
 
 
@@ -100,6 +102,21 @@ def samples_of(op, dtype, gradients=True, source=None):
     return list((source or op.sample_inputs_func)(op, "cpu", dtype, gradients))
 
 
+def special_values(op, device, dtype, requires_grad):
+    """Those of an elementwise op's reference inputs that hold tables of values."""
+    unary = isinstance(op, core.UnaryUfuncInfo)
+    inexact = dtype.is_floating_point or dtype.is_complex
+    tables = {
+        "small": dtype != torch.bool,
+        "large": dtype.itemsize > 1 and (not (unary and inexact) or op.handles_large_floats),
+        "extremal": inexact
+        and (not (unary and dtype.is_complex) or op.handles_complex_extremal_values),
+    }
+    for name in filter(tables.get, tables):
+        table = f"generate_elementwise_{'unary' if unary else 'binary'}_{name}_value_tensors"
+        yield from getattr(core, table)(op, device=device, dtype=dtype, requires_grad=requires_grad)
+
+
 class TestOps(support.TestCase):
     def tearDown(self):
         oracle.drain()
@@ -151,6 +168,11 @@ class TestOps(support.TestCase):
         """NaN, infinities, extreme values, empty tensors and mixed dtypes."""
         samples = samples_of(op, dtype, gradients=False, source=op.reference_inputs_func)
         self.compare(device, dtype, op, forward, samples, 3)
+
+    @entries(ELEMENTWISE, USUAL, one_in=4, other_dtypes=True)
+    def test_special_values(self, device, dtype, op):
+        samples = samples_of(op, dtype, gradients=False, source=special_values)
+        self.compare(device, dtype, op, forward, samples, None)
 
     @entries([op for op in DIFFERENTIABLE if op.supports_gradgrad], [torch.float64], one_in=12)
     def test_double_backward(self, device, dtype, op):
