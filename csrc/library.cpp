@@ -3,9 +3,12 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/thread_pool.h>
 #include <c10/util/ScopeExit.h>
 #include <omp.h>
 #include <xla/ffi/api/ffi.h>
+
+#include <future>
 
 namespace xlite {
 namespace {
@@ -87,6 +90,15 @@ struct Call {
   }
 };
 
+// OpenMP starts a team for each thread that uses it, so all uncut calls go through one thread.
+ffi::Error run_uncut(const Call& call) {
+  static auto* thread = new c10::ThreadPool(1);
+  auto result = std::make_shared<std::promise<ffi::Error>>();
+  auto future = result->get_future();
+  thread->run([&call, result] { result->set_value(call.run(0)); });
+  return future.get();
+}
+
 ffi::Future start(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   std::string_view name, std::string_view overload, Ints arguments, Ints returns,
                   int64_t pieces, bool channels_last) {
@@ -103,7 +115,8 @@ ffi::Future start(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
   ffi::Future future(done);
   for (int64_t piece = 0; piece < pieces; ++piece) {
     // Never on this thread, which may be the user's, with autocast or a mode in force.
-    pool.Schedule([=]() mutable { done.CountDown(call->run(piece)); });
+    pool.Schedule(
+        [=]() mutable { done.CountDown(pieces > 1 ? call->run(piece) : run_uncut(*call)); });
   }
   return future;
 }
