@@ -46,7 +46,7 @@ def _attention(
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    parts = F._in_projection_packed(query, key, value, qkv_weight, qkv_bias)
+    parts = map(F.linear, (query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3))
     q, k, v = (part.unflatten(-1, (heads, width // heads)).transpose(1, 2) for part in parts)
     if mask is not None:  # As in PyTorch's kernels, any value but zero hides a key.
         mask = (mask[:, None, None] if mask_type == _PADDING_MASK else mask).bool()
