@@ -136,6 +136,23 @@ class TestFailures(TestCase):
         optimizer.step()
         self.assertEqual(weights.cpu(), torch.full((2, 3), -2.0))
 
+    @parametrize("by_keyword", [False, True])
+    def test_a_bad_batch_within_a_closure_leaves_the_weights_intact(self, device, by_keyword):
+        weights = torch.ones(2, device=device, requires_grad=True)
+        optimizer = torch.optim.SGD([weights], lr=1)
+
+        def step(index):
+            def closure():
+                optimizer.zero_grad()
+                loss = weights.index_select(0, torch.tensor([index], device=device) * 1).sum()
+                loss.backward()
+                return loss
+
+            return optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)
+
+        self.assertRaisesRegex(IndexError, "out of range", step, 2)
+        self.assertEqual((step(1).item(), weights.tolist()), (1, [1, 0]))
+
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="The cap is Linux's")
 def test_running_out_of_memory_under_a_cap():

@@ -224,7 +224,7 @@ class Twins:
         y = x if self.forms.random() < 0.1 else self.pick_source(x[0])
         function = self.forms.choice(
             [
-                lambda a, b: a.add_(b),
+                lambda a, b: a.add_(b).add_(False),
                 lambda a, b: a.add_(number),
                 lambda a, b: a.mul_(number).add_(0),
                 lambda a, b: a.copy_(b),
@@ -252,7 +252,7 @@ class Twins:
             self.keep(out)
         function = self.forms.choice(
             [
-                lambda o, a, b: torch.add(a, b, out=o),
+                lambda o, a, b: torch.add(a, b, out=o).add_(False),
                 lambda o, a, b: torch.eq(a.real, b.real, out=o.real),
                 lambda o, a, b: torch.where(a == 0, a, b, out=o),
             ]

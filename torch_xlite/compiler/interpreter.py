@@ -94,7 +94,7 @@ class _Interpreter:
         for operand in signature.mutated:
             self._own(slots[operand.position], operand.layout.nbytes)
         for bounds in signature.bounds:
-            bounds.check(load(bounds.indices).numpy())
+            bounds.check(torch.as_tensor(load(bounds.indices)).numpy(force=True))
         arguments = [load(value) for value in signature.call]
         for position in signature.wrapped:
             if not isinstance(arguments[position], torch.Tensor):

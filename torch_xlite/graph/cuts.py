@@ -31,9 +31,29 @@ def watch_optimizers() -> None:
     optimizer.register_optimizer_step_post_hook(_after_step)
 
 
-def _before_step(stepping: optimizer.Optimizer, *_: Any) -> None:
+def _before_step(
+    stepping: optimizer.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    if _is_bystander() or not tapes:
+        return None
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        _check_gradients(stepping)
+        return None
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        _check_gradients(stepping)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], checked, *args[2:]), kwargs
+    return args, kwargs | {"closure": checked}
+
+
+def _check_gradients(stepping: optimizer.Optimizer) -> None:
     """If the gradients have failed, raise before an update makes the weights depend on them."""
-    for tape in [] if _is_bystander() else list(tapes.values()):
+    for tape in list(tapes.values()):
         with tape.lock:
             if tape.executor.in_flight and tape.executor.in_flight.program.checks:
                 tape.executor.settle()

@@ -226,11 +226,12 @@ class Tape:
         """Put the results in their slots and take the ops off the tape, all at once or not."""
         if run is not None and not run.results:
             return
-        store, count, empty = self.store, len(entries), (set[int](), set[int]())
+        store, count = self.store, len(entries)
+        empty: tuple[set[int], set[int]] = set(), set()
         for slot in store.indices.keys() & self._written:
             store.indices.pop(slot, None)
         outcome = None if run is None else self.executor.outcome(run)
-        if self.entries and self.entries[0] is entries[0]:
+        if self.entries and self.entries[0] is entries[0]:  # `_begins_with`, without a call.
             if outcome is not None:
                 store.arrays |= outcome.arrays
                 store.stored |= outcome.stored
@@ -249,9 +250,9 @@ class Tape:
         return self._dead.difference(_slots_of(later)) if later else self._dead
 
     def _bury(self) -> None:
-        slots = self._unneeded(0).copy()
-        self.store.drop(slots)
-        self._dead -= slots
+        if slots := self._unneeded(0).copy():
+            self.store.drop(slots)
+            self._dead -= slots
         self._uploaded_bytes = 0
 
 
