@@ -94,12 +94,12 @@ class Executor:
         program, store = run.program, self.store
         if program.executable is None:
             return []
-        store.device.ensure_room(program.new_bytes)
         arguments = [store.arrays[run.slots[number]] for number in program.inputs]
         if words := b"".join([entry[2] for entry in entries]):
             arguments.append(store.device.put(np.frombuffer(words, np.int64)))
         if program.spares:
             arguments += store.device.scratch.take(program.spares)
+        store.device.ensure_room(program.new_bytes)
         return arguments
 
     def dispatch(self, run: Run, arguments: list[jax.Array]) -> None:
@@ -147,6 +147,8 @@ class Executor:
         try:
             run.results[0][-1].block_until_ready()
         except jax.errors.JaxRuntimeError as error:
+            if self.in_flight is not run:  # A signal handler has donated the array meanwhile.
+                return
             failure = lost_to(error, "finish a program")
             self.store.fail(run.outputs, failure)
             self.in_flight = None

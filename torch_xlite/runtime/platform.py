@@ -46,7 +46,11 @@ class Device:
         On the CPU, XLA allocates only after it has taken over the buffers of donated inputs.
         """
         if nbytes >= LARGE_BYTES and self.platform == "cpu":
-            np.empty(nbytes, np.uint8)
+            try:
+                np.empty(nbytes, np.uint8)
+            except MemoryError:
+                self.scratch.clear()
+                np.empty(nbytes, np.uint8)
 
     def put(self, host: np.ndarray) -> jax.Array:
         """An array of these values. It may share the memory, so nobody may write to it again."""

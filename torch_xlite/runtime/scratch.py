@@ -43,6 +43,7 @@ class Scratch:
         taken = [idle[size].pop() if idle[size] else None for size in sizes]
         if any(buffer is None for buffer in taken):
             self.clear()  # So that no more is ever kept than one program has needed.
+            self._device.ensure_room(sum(size for size, got in zip(sizes, taken) if got is None))
         return [
             _allocator(self._device, size).execute([])[0] if buffer is None else buffer
             for size, buffer in zip(sizes, taken)
