@@ -1,7 +1,5 @@
 """Images with their channels on the last axis, which is how fast convolutions want them."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -19,7 +17,7 @@ def channels_second(x: Array) -> Array:
 
 def channel_sum(x: Array) -> Array:
     """The sum over all axes but the second."""
-    return x.reshape(*x.shape[:2], math.prod(x.shape[2:])).sum((0, 2), x.dtype)
+    return x.sum((0, *range(2, x.ndim)), x.dtype)
 
 
 def per_channel(values: Array, like: Array) -> Array:

@@ -67,10 +67,13 @@ def _reduce_adjacent(name: str, x: Array, first: int, end: int) -> Array:
     before, length, after = x.shape[:first], math.prod(x.shape[first:end]), x.shape[end:]
     limit = MAX_RUN if math.prod(after) == 1 else MAX_ROWS
     if length <= limit:
-        return stage(x, tuple(range(first, end)))
+        return stage(lax.collapse(x, first, end), (first,))
 
     # A group size that divides the length leaves no rest, which would take a kernel of its own.
     group = next((n for n in range(limit, limit // 4, -1) if length % n == 0), limit)
+    if limit == MAX_ROWS and end - first > 1:
+        # Groups that straddle an axis put a division into the loop, which then runs far slower.
+        group = next((n for n in range(limit, 3, -1) if x.shape[end - 1] % n == 0), group)
     whole = length // group * group
     x = lax.reshape(x, (*before, length, *after))
     groups = lax.slice_in_dim(x, 0, whole, axis=first).reshape(*before, -1, group, *after)

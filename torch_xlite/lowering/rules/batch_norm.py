@@ -100,7 +100,7 @@ def batch_norm_update_stats(
 
 
 def _space_sum(x: Array) -> Array:
-    return x.reshape(*x.shape[:2], math.prod(x.shape[2:])).sum(2)
+    return x.sum(range(2, x.ndim))
 
 
 def _group_mean(sums: Array, groups: int, x: Array) -> Array:
