@@ -12,6 +12,7 @@ from conformance.samples import moved, tensors_in, widened
 from torch.testing._comparison import default_tolerances
 from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
+from torch.testing._internal.common_utils import set_default_dtype
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
@@ -177,7 +178,8 @@ def _check_values(op, dtype, call, sample, actual, expected):
                 raise
             if exact is None:
                 exact = leaves(expected)
-                with contextlib.suppress(RuntimeError):  # The op may not take doubles.
+                # The op may not take doubles. The default dtype is the one it gives for integers.
+                with contextlib.suppress(RuntimeError, ValueError), set_default_dtype(torch.double):
                     exact = leaves(*run(op, call, [widened(sample)], "cpu"))
             if not _is_as_accurate(op, dtype, ours, theirs, exact[index][1]):
                 raise

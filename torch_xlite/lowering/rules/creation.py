@@ -35,7 +35,7 @@ def arange_to(end: Keyed, *, out: Spec) -> Array:
 
 @lowers(aten.eye.default, aten.eye.m)
 def eye(rows: int, columns: int | None = None, *, out: Spec) -> Array:
-    return jnp.eye(*out.shape, dtype=out.dtype)
+    return jnp.eye(rows, columns, dtype=out.dtype)
 
 
 def spaced(start: Array, end: Array, steps: int) -> Array:

@@ -39,6 +39,15 @@ def weight_int8pack_mm(x: Array, weight: Array, scales: Array) -> Array:
     return matmul(x, weight.T) * scales
 
 
+@lowers(aten._scaled_mm, promote=Promote.WIDEN, when=lambda *args: args[5] is None)
+def scaled_mm(
+    a: Array, b: Array, a_scale: Array, b_scale: Array, bias: Array | None, *_: object
+) -> Array:
+    """Serves the calls without `scale_result`."""
+    product = matmul(a * a_scale, b * b_scale)
+    return product if bias is None else product + bias
+
+
 @lowers(aten.linalg_cross, promote=Promote.WIDEN)
 def cross(a: Array, b: Array, *, dim: int) -> Array:
     return jnp.cross(a, b, axis=dim)

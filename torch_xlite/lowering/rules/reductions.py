@@ -36,10 +36,10 @@ def count_nonzero(x: Array, dim: Dims, *, out: Spec) -> Array:
 
 
 @lowers(aten.hash_tensor)
-def hash_tensor(x: Array, dim: Dims, *, keepdim: bool, mode: int) -> Array:
+def hash_tensor(x: Array, dim: Dims, *, keepdim: bool, mode: int, out: Spec) -> Array:
     wide = convert(x, np.float64 if is_inexact(x.dtype) else np.int64)
     bits = lax.bitcast_convert_type(wide, np.uint64)
-    return jnp.bitwise_xor.reduce(bits, axes(dim, x.ndim), keepdims=keepdim)
+    return lax.reduce_xor(bits, axes(dim, x.ndim)).reshape(out.shape)
 
 
 @lowers(aten.mean.default, aten.mean.dim)
