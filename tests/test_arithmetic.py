@@ -38,6 +38,10 @@ EXACT = {
         of(nan, inf, 3e9, -2.7),
         of(-1.0, 300.0),
     ),
+    "float8_out_of_range": (
+        lambda x: tuple(x.to(to).float() for to in (torch.float8_e4m3fn, torch.float8_e5m2)),
+        of(470, -1e6, inf, nan, 3e-3),
+    ),
     "long_shifts": (
         lambda x, y: (x << y, x >> y),
         of([5], [-5], dtype=torch.int32),

@@ -17,6 +17,9 @@ from jaxlib import lapack, xla_client
 OLD_CHOLESKY = [torch.ops.aten.cholesky] if hasattr(torch.ops.aten, "cholesky") else []
 """The op, unless this is torch 2.14 or later."""
 
+# Older versions give NaN for a value that is too large for this dtype.
+E4M3_SATURATES = torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).item() == 448
+
 
 def jax_has_started() -> bool:
     return xla_bridge.backends_are_initialized()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torch_xlite._compat import E4M3_SATURATES
 from torch_xlite.lowering.checks import require
 from torch_xlite.runtime.dtypes import array_dtype
 
@@ -58,6 +59,8 @@ def convert(x: Array, dtype: Any) -> Array:
         x = jnp.where(x < -float(lowest), lax.convert_element_type(x, via), via.type(lowest))
     elif is_inexact(dtype) and dtype.itemsize < 4:
         x = lax.convert_element_type(x, np.float32)  # PyTorch rounds twice too.
+        if dtype == jnp.float8_e4m3fn and E4M3_SATURATES:
+            x = jnp.clip(x, -448, 448)
     return lax.convert_element_type(x, dtype)
 
 
