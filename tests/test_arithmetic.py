@@ -103,6 +103,12 @@ class TestArithmetic(support.TestCase):
         with self.assertRaisesRegex(RuntimeError, "ZeroDivisionError"):
             x.div(zero, rounding_mode="trunc").cpu()
 
+    def test_integer_division_of_constants_by_zero_raises(self, device):
+        for function in (torch.floor_divide, torch.fmod, torch.remainder):
+            zero = torch.zeros((), dtype=torch.int64, device=device)
+            with self.assertRaisesRegex(RuntimeError, "ZeroDivisionError"):
+                function(zero, zero).cpu()
+
     def test_denormals_are_moved_and_sorted_but_compute_as_zero(self, device):
         host = of(2e-40, 0, 1e-40)
         x = host.to(device)

@@ -179,6 +179,9 @@ class TestShapesFromData(support.TestCase):
         x = sample(3, 4).relu()
         self.assertEqual(x.to(device).nonzero(), x.nonzero(), exact_stride=True)
 
+    def test_nonzero_static_of_no_elements(self, device):
+        self.assertMatchesCpu(lambda x: x.nonzero_static(size=1), device, torch.ones(5, 0, 5))
+
     def test_unique(self, device):
         def unique(x, rows):
             options = {"return_inverse": True, "return_counts": True}

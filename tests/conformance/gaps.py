@@ -16,7 +16,7 @@ class Gap(NamedTuple):
 GAPS: list[Gap] = [
     Gap(
         "special.zeta",
-        "reference_inputs",
+        "reference_inputs special_values",
         "float32 float64",
         "For x = 1e20 and q > 1 the sum is 0, as xlite gives. The CPU gives NaN.",
     ),

@@ -4,6 +4,7 @@ All of a test's samples are recorded before any is read, so that they share one 
 """
 
 import contextlib
+import functools
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -26,10 +27,10 @@ def _product(left, values, right):
     ]
 
 
-def _selected(sample, values, indices):
+def _selected(sample, values, indices, names=("k", "dim")):
     """Ties may come in any order, so the indices need only point at the same values."""
     x = sample.input.detach()
-    given = dict(zip(("k", "dim"), sample.args), **sample.kwargs)
+    given = dict(zip(names, sample.args), **sample.kwargs)
     dim = given.get("dim", -1)
     indices = indices if indices.ndim == x.ndim else indices.unsqueeze(dim)
     uses = torch.zeros(x.shape).scatter_add(dim, indices, torch.ones(indices.shape))
@@ -40,6 +41,7 @@ def _selected(sample, values, indices):
 DETERMINED = {
     "topk": _selected,
     "kthvalue": _selected,
+    "mode": functools.partial(_selected, names=["dim"]),
     "svd": lambda _, u, s, v: (s, _product(u, s, v.mH)),
     "linalg.svd": lambda _, u, s, vh: (s, _product(u, s, vh)),
     "linalg.eigh": lambda _, w, v: (w, _product(v, w, v.mH)),

@@ -64,7 +64,10 @@ def moved(op, sample, device):
         torch._C._set_neg(view, leaf.is_neg())
         return view.requires_grad_(leaf.requires_grad)
 
-    return map_sample(move, sample)
+    sample = map_sample(move, sample)
+    if getattr(op, "is_factory_function", False) and not tensors_in(sample):
+        sample.kwargs.setdefault("device", device)
+    return sample
 
 
 def widened(sample):

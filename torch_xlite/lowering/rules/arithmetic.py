@@ -66,9 +66,10 @@ def floor_divide(x: Array, y: Array) -> Array:
 
 
 def _divisor(y: Array) -> Array:
-    if not is_inexact(y.dtype):
-        require(y != 0, "ZeroDivisionError")
-    return y
+    if is_inexact(y.dtype):
+        return y
+    require(y != 0, "ZeroDivisionError")
+    return jnp.where(y == 0, 1, y)  # XLA's compiler dies if it folds a division by 0.
 
 
 @lowers(aten.addcmul, promote=Promote.COMMON)

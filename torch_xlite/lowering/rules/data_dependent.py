@@ -29,6 +29,8 @@ def assert_async(x: Array, message: str | None = None) -> None:
 
 @lowers(aten.nonzero_static)
 def nonzero_static(x: Array, *, size: int, fill_value: int) -> Array:
+    if x.size == 0:  # XLA's compiler dies of the division by a constant size of 0.
+        return jnp.full((size, x.ndim), fill_value)
     chosen = x.ravel() != 0
     rows = jnp.where(chosen, jnp.cumsum(chosen, dtype=np.int64) - 1, size)
     flat = jnp.full(size, -1, np.int64).at[rows].set(jnp.arange(x.size), mode="drop")

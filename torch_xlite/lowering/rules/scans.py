@@ -48,7 +48,22 @@ def cumprod(x: Array, dim: int, *, out: Spec) -> Array:
 
 @lowers(aten.logcumsumexp, aten._logcumsumexp, promote=Promote.WIDEN)
 def logcumsumexp(x: Array, dim: int) -> Array:
+    if x.dtype.kind == "c":
+        return _scan(_complex_logcumsumexp, x, dim)
     return _scan(lambda x, along: lax.associative_scan(jnp.logaddexp, x, axis=along), x, dim)
+
+
+def _complex_logcumsumexp(x: Array, dim: int) -> Array:
+    """One element after another, since the order decides the logarithm's multiple of 2πi."""
+
+    def add(total: Array, term: Array) -> tuple[Array, Array]:
+        rises = term.real >= total.real
+        large, small = jnp.where(rises, term, total), jnp.where(rises, total, term)
+        total = jnp.where(small.real == -np.inf, large, large + jnp.log1p(jnp.exp(small - large)))
+        return total, total
+
+    terms = jnp.moveaxis(x, dim, 0)
+    return jnp.moveaxis(lax.scan(add, jnp.full_like(terms[0], -np.inf), terms)[1], 0, dim)
 
 
 def _running_extreme(op: Any, function: Scan, x: Array, dim: int) -> tuple[Array, Array]:
