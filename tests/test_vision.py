@@ -65,6 +65,7 @@ BETWEEN = named(
     max_pool=lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
     avg_pool=lambda x: F.avg_pool2d(x, (2, 3), 2, 1),
     resize=lambda x: F.interpolate(x, (9, 5), mode="bilinear"),
+    enlarge=lambda x: F.avg_pool2d(F.interpolate(x, scale_factor=(2, 4)), 2),
     pad=lambda x: F.pad(F.pad(x, (1, 2, 3, 0), "reflect"), (0, 1, 2, -1)).flip(2),
 )
 

@@ -62,6 +62,9 @@ def take(x: Array, places: np.ndarray, axis: int) -> Array:
     step = int(flat[1] - flat[0]) if flat.size > 1 else 1
     if step > 0 and flat[0] >= 0 and np.all(np.diff(flat) == step):
         return lax.slice_in_dim(x, int(flat[0]), int(flat[-1]) + 1, step, axis).reshape(shape)
+    times = flat.size // x.shape[axis]
+    if times and np.array_equal(flat, np.repeat(np.arange(x.shape[axis]), times)):
+        return jnp.repeat(x, times, axis).reshape(shape)
     return jnp.take(x, flat.astype(np.int32), axis, mode="clip").reshape(shape)
 
 

@@ -71,7 +71,7 @@ def run(program: core.ClosedJaxpr, *arguments: Array) -> list[Array]:
 
 
 def _leaves_channels_last(eqn: core.JaxprEqn) -> bool:
-    return eqn.params.get("name") == channels_second.__name__
+    return eqn.params.get("name") == channels_second.__name__  # type: ignore[attr-defined]
 
 
 def _emit(node: Node, operands: list[_Permutable]) -> list[_Permutable]:

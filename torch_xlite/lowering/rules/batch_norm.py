@@ -146,7 +146,7 @@ def group_norm_backward(
         return _of_channels(_group_mean(sums * scale, groups, x), x)
 
     if x.size == 0:
-        return x, *[jnp.zeros(channels)] * 2
+        return x, jnp.zeros(channels), jnp.zeros(channels)
     inverse = _of_channels(inverse, x)
     scale = inverse if weight is None else inverse * weight
     centered = x - per_channel(_of_channels(mean, x), x)

@@ -87,7 +87,7 @@ def convolution_backward(
     if _wants_library(x, weight, grad.shape, options):
         grad_x, grad_weight = _library_gradients(grad, x, weight, options)
     else:
-        y, pull = jax.vjp(lambda *both: _convolve(*both, grad.shape, options), x, weight)
+        y, pull = jax.vjp(lambda x, weight: _convolve(x, weight, grad.shape, options), x, weight)
         grad_x, grad_weight = pull(grad.astype(y.dtype))
     return channels_second(grad_x), jnp.moveaxis(grad_weight, -1, 1), grad_bias
 
@@ -172,7 +172,7 @@ def _xla_convolution(
 
 def _pieces(x: Array, weight: Array, shape: Ints, nbytes: int = 0) -> int:
     """Each piece reorders all the weights, which must not outweigh its share of the images."""
-    count = library.pieces(len(x), nbytes)
+    count = library.pieces(len(x) // 2, nbytes)  # ATen has slower kernels for one sample.
     return count if count * weight.size <= 2 * (x.size + math.prod(shape)) else 1
 
 

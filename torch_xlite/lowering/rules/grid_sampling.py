@@ -100,7 +100,7 @@ def _lower(forward: Any, backward: Any) -> None:
         mask: Sequence[bool],
     ) -> Sequence[Array]:
         if grad.size < _LARGE or not library.on_cpu():
-            return jax.vjp(lambda *both: _sample(*both, mode, padding, aligned), x, grid)[1](grad)
+            return jax.vjp(lambda x, at: _sample(x, at, mode, padding, aligned), x, grid)[1](grad)
         arguments = Cut(grad), Cut(x), Cut(grid), mode, padding, aligned, (True, True)
         results = {0: Spec(x.shape, x.dtype), 1: Spec(grid.shape, grid.dtype)}
         return library.call(backward, arguments, results, library.pieces(len(x), x.nbytes))
