@@ -80,7 +80,7 @@ class Repeats:
             self._counts.clear()
         line = users_line()
         self._counts[way, line] += 1
-        if self._counts[way, line] >= limit and self._limits.pop(way, None):
+        if self._counts[way, line] >= limit and self._limits.pop(way, 0):
             text = (
                 f"This line has had {what} {way} {limit} times. To see why, run a few steps "
                 "within `with torch.xlite.explain() as report:` and print the report."
