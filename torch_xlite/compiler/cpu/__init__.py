@@ -48,13 +48,20 @@ def restate(program: core.ClosedJaxpr) -> Restated:
         for value, array in zip(inputs, arguments):
             value.array = array
         _emit(nodes, kept)
-        return [value.array for value in results]
+        return [_result(value) for value in results]
 
     options = {
         "xla_cpu_prefer_vector_width": 512,  # Where the processor has it.
         "xla_cpu_use_fusion_emitters": not fusion.is_uneven(nodes),
     }
     return Restated(run, spares.sizes(nodes, results, kept), options)
+
+
+def _result(value: Value) -> Array:
+    """XLA would write a reordered result in another layout first, and once for each reader."""
+    if value.producer and value.producer.name in ("transpose", "gather"):
+        return lax.optimization_barrier(value.array)
+    return value.array
 
 
 def _emit(nodes: list[Node], kept: set[Value]) -> None:
