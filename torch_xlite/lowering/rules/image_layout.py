@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array
 
 from torch_xlite.lowering.promotion import Promote
 from torch_xlite.lowering.registry import lowers
-from torch_xlite.lowering.resampling import Table, resample, resample_backward
+from torch_xlite.lowering.resampling import Table, resample, resample_backward, take
 from torch_xlite.lowering.windows import Ints, Windows
 from torch_xlite.runtime.dtypes import Spec
 
@@ -24,7 +25,13 @@ def _lower_pad(kind: str, source: Callable[[np.ndarray, int], np.ndarray]) -> No
 
     @lowers(*(getattr(aten, f"{kind}_pad{rank}d") for rank in (1, 2, 3)))
     def pad(x: Array, padding: Ints) -> Array:
-        return resample(x, tables(x.shape, padding))
+        # The inside is a slice, which is several times faster than a gather of the whole.
+        for later, (sources, _) in enumerate(reversed(tables(x.shape, padding))):
+            axis, low, high = x.ndim - 1 - later, *padding[2 * later : 2 * later + 2]
+            cuts = np.sort(np.clip([low, len(sources) - high], 0, len(sources)))
+            parts = [take(x, part, axis) for part in np.split(sources[:, 0], cuts) if part.size]
+            x = jnp.concatenate(parts, axis)
+        return x
 
     @lowers(
         *(getattr(aten, f"{kind}_pad{rank}d_backward") for rank in (1, 2, 3)), promote=Promote.WIDEN
