@@ -5,7 +5,10 @@ from collections import Counter, defaultdict
 from importlib.metadata import version
 from pathlib import Path
 
-from conformance import log
+import torch_xlite  # noqa: F401  PyTorch looks for devices as its test machinery is imported.
+
+# isort: split
+from conformance import log, selection, test_ops  # noqa: F401  Fills in the matrix.
 from conformance.gaps import GAPS
 
 KINDS = {
@@ -24,12 +27,13 @@ KINDS = {
 PAGE = """\
 # Coverage
 
-How xlite does on `op_db`, the samples with which PyTorch tests its own operators. `make
-conformance` wrote this page, with torch {torch} and jax {jax} on XLA's CPU platform.
+How xlite does on `op_db`, the samples with which PyTorch tests its own operators. This page is
+generated from the log of the runs, with torch {torch} and jax {jax} on XLA's CPU platform.
 
 Every test runs under `torch.xlite.strict()`, so an op that would use a CPU kernel fails. A test is
-one entry in one dtype, and passes if all of the samples that it ran do. The last column counts
-those against all that the same tests have; where it is less, a seeded choice was run.
+one entry in one dtype, and passes if all of the samples that it ran do. The tables count the tests
+that ran against all that exist, and their samples against all that those tests have. Nothing is
+claimed of the rest.
 
 ## By kind of test
 
@@ -69,7 +73,8 @@ them.
 - A sample that draws random numbers must have the CPU's layout, and repeat under the same seed.
 - A sample that the CPU refuses must raise on xlite too. A test with only such samples is not
   counted.
-- Entries that need a sparse tensor or CUDA are left out. xlite refuses sparse, nested and quantized
+- Entries that need a sparse tensor or CUDA, or that PyTorch marks as slow, do not run.
+  xlite refuses sparse, nested and quantized
   tensors.
 
 ## Running it
@@ -89,14 +94,20 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-TALLY = ["Tests", "Pass", "Known gaps", "Samples run"]
+TALLY = ["Tests run", "Pass", "Known gaps", "Samples run"]
 
 
-def tally(records):
+def tally(records, **alike):
+    possible = sum(alike.items() <= test.items() for test in selection.matrix)
     outcomes = Counter(record["outcome"] for record in records)
     chosen, total = (sum(record[key] for record in records) for key in ("chosen", "samples"))
     passed = f"{outcomes['passed']:,} ({outcomes['passed'] / len(records):.1%})"
-    return [f"{len(records):,}", passed, outcomes["gap"], f"{chosen:,} of {total:,}"]
+    return [
+        f"{len(records):,} of {possible:,}",
+        passed,
+        outcomes["gap"],
+        f"{chosen:,} of {total:,}",
+    ]
 
 
 def grouped(records, key):
@@ -110,11 +121,14 @@ def render(records, failures):
     counted = [record for record in records if "entry" in record and record["outcome"] != "skipped"]
     kinds = grouped(counted, "kind")
     by_kind = [
-        [text, describe_dtypes(kinds[kind]), *tally(kinds[kind])]
+        [text, describe_dtypes(kinds[kind]), *tally(kinds[kind], kind=kind)]
         for kind, text in KINDS.items()
         if kind in kinds
     ]
-    by_dtype = sorted(grouped(kinds["values"], "dtype").items())
+    by_dtype = [
+        [dtype, *tally(group, kind="values", dtype=dtype)]
+        for dtype, group in sorted(grouped(kinds["values"], "dtype").items())
+    ]
     gaps = [
         [
             ", ".join(f"`{entry}`" for entry in gap.entries.split()),
@@ -129,7 +143,7 @@ def render(records, failures):
         torch=version("torch"),
         jax=version("jax"),
         kinds=table(["What is compared", "Dtypes", *TALLY], by_kind),
-        dtypes=table(["Dtype", *TALLY], [[dtype, *tally(group)] for dtype, group in by_dtype]),
+        dtypes=table(["Dtype", *TALLY], by_dtype),
         gaps=table(["Entries", "Tests", "Dtypes", "Cause"], gaps),
         failures=others if failures else "No other test failed or crashed.",
     )

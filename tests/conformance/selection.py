@@ -22,6 +22,8 @@ SAMPLES = os.environ.get("CONFORMANCE_SAMPLES")
 DTYPES = os.environ.get("CONFORMANCE_DTYPES")
 keyword = ""
 """The `-k` expression, which conftest.py fills in."""
+matrix = []
+"""The kind and dtype of every test that `entries` would make in the widest run."""
 
 
 def is_slice():
@@ -69,8 +71,9 @@ class entries(ops):
     def _dtypes(self, op, kind):
         supported = sorted(op.supported_dtypes("cpu"), key=str)
         first = [dtype for dtype in self.preferred if dtype in supported][:1]
+        allowed = supported if self.other_dtypes else first
+        matrix.extend({"kind": kind, "dtype": name_of(dtype)} for dtype in allowed)
         if DTYPES:
-            allowed = supported if self.other_dtypes else first
             return [d for d in allowed if DTYPES == "all" or name_of(d) in DTYPES.split(",")]
         choice = _seeded(op.full_name, kind)
         if is_slice() and choice.randrange(self.one_in):
