@@ -109,6 +109,10 @@ class TestArithmetic(support.TestCase):
             with self.assertRaisesRegex(RuntimeError, "ZeroDivisionError"):
                 function(zero, zero).cpu()
 
+    def test_arctangent_of_a_long_vector(self, device):
+        x = support.sample(400) * 5
+        self.assertMatchesCpu(lambda x: (x.atan(), x.double().atan()), device, x)
+
     def test_denormals_are_moved_and_sorted_but_compute_as_zero(self, device):
         host = of(2e-40, 0, 1e-40)
         x = host.to(device)

@@ -21,7 +21,7 @@ from torch_xlite.compiler.cpu import (
     top_k,
     transposes,
 )
-from torch_xlite.compiler.cpu.nodes import Node, Value, flatten
+from torch_xlite.compiler.cpu.nodes import Node, Value, flatten, uses
 
 DISABLED_PASSES = (
     "cse_barrier_expander",  # It drops the barriers that keep a value from being recomputed.
@@ -51,7 +51,8 @@ def restate(program: core.ClosedJaxpr) -> Restated:
         return [_result(value) for value in results]
 
     options = {
-        "xla_cpu_prefer_vector_width": 512,  # Where the processor has it.
+        # Where the processor has it. XLA's arctangent is wrong at that width.
+        "xla_cpu_prefer_vector_width": 256 if uses(program.jaxpr, ("atan", "atan2")) else 512,
         "xla_cpu_use_fusion_emitters": not fusion.is_uneven(nodes),
     }
     return Restated(run, spares.sizes(nodes, results, kept), options)

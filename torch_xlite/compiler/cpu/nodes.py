@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
 from torch_xlite import _compat
@@ -76,3 +77,15 @@ def _inline(
             nodes.append(node)
         values.update(zip(eqn.outvars, node.outputs))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def uses(jaxpr: core.Jaxpr, names: Sequence[str]) -> bool:
+    """Whether the program has one of these operations, in a call or a loop included."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in names:
+            return True
+        for inner in jax.tree.leaves(list(eqn.params.values())):
+            inner = inner.jaxpr if isinstance(inner, core.ClosedJaxpr) else inner
+            if isinstance(inner, core.Jaxpr) and uses(inner, names):
+                return True
+    return False
