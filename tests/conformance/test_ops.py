@@ -70,7 +70,8 @@ def into_out(op, sample):
         out = pytree.tree_map_only(torch.Tensor, make, like)
         call(op, sample, out=out)
         for tensor, value in zip(tensors_in(out), tensors_in(like)):
-            if tensor.is_cpu:  # A few CPU kernels write as if `out` had no gaps.
+            # A few CPU kernels write as if `out` had no gaps.
+            if tensor.is_cpu and tensor.shape == value.shape:
                 tensor.copy_(value)
         return out
 

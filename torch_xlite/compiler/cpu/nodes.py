@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax.extend import core
 
 from torch_xlite import _compat
@@ -81,11 +80,5 @@ def _inline(
 
 def uses(jaxpr: core.Jaxpr, names: Sequence[str]) -> bool:
     """Whether the program has one of these operations, in a call or a loop included."""
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name in names:
-            return True
-        for inner in jax.tree.leaves(list(eqn.params.values())):
-            inner = inner.jaxpr if isinstance(inner, core.ClosedJaxpr) else inner
-            if isinstance(inner, core.Jaxpr) and uses(inner, names):
-                return True
-    return False
+    here = any(eqn.primitive.name in names for eqn in jaxpr.eqns)
+    return here or any(uses(inner, names) for inner in core.subjaxprs(jaxpr))
