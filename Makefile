@@ -46,6 +46,7 @@ conformance: build
 	mkdir -p build
 	$(RUN) -m pytest -q tests/conformance || test $$? = 1 -o $$? = 5  # The report names failures.
 	PYTHONPATH=tests $(RUN) -m conformance.report $(CONFORMANCE_LOG) docs/coverage.md
+
 bench: build
 	-$(RUN) benchmarks/overhead.py
 	-$(RUN) benchmarks/single_ops.py

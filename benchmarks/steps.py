@@ -75,9 +75,9 @@ def measure(case: Case, caches: str, options: argparse.Namespace) -> Row:
     row = {
         backend: worker.figures | {"step": steps[backend]} for backend, worker in workers.items()
     }
-    for backend in row.keys() & {"xlite", "inductor"}:
-        with Worker(backend, case, caches, options) as again:
-            row[backend]["warm"] = again.figures["first"]
+    with Worker("xlite", case, caches, options) as again:
+        row["xlite"]["warm"] = again.figures["first"]
+        row["xlite"]["warm compiles"] = again.figures["compiles"]
     return row
 
 
@@ -101,7 +101,8 @@ def table(rows: dict[Case, Row]) -> str:
 
     everyone = "eager inductor xlite"
     lines = [
-        "| Workload | Step, ms | Speed-up | First result, s | Warm, s | Compiles | Peak, MiB |",
+        "| Workload | Step, ms | Speed-up | First result, s | Warm, s | Compiles cold, warm "
+        "| Peak, MiB |",
         "|---|---|---|---|---|---|---|",
     ]
     for case, row in rows.items():
@@ -110,14 +111,14 @@ def table(rows: dict[Case, Row]) -> str:
             cells(row, "step", everyone, 1e3, 2),
             f"**{speedup(row):.2f}**",
             cells(row, "first", everyone),
-            cells(row, "warm", "inductor xlite"),
-            cells(row, "compiles", "xlite", digits=0),
+            cells(row, "warm", "xlite"),
+            f"{row['xlite']['compiles']}, {row['xlite']['warm compiles']}",
             cells(row, "memory", everyone, digits=0),
         ]
         lines.append(f"| {' | '.join(columns)} |")
     ratios = [speedup(row) for row in rows.values()]
     lines.append(
-        "\nCells give eager / Inductor / xlite, or the last of these.\n"
+        "\nCells give eager / Inductor / xlite, or xlite alone.\n"
         f"Against the faster peer: geometric mean {statistics.geometric_mean(ratios):.2f}, "
         f"worst {min(ratios):.2f}."
     )

@@ -39,15 +39,16 @@ def main(backend: str, name: str, size: str, dtype: str, peer_device: str) -> No
     step = plain_step = WORKLOADS[name].make(setting)
     if backend == "torch_xla":
         step = lambda: (plain_step(), library.sync(wait=True))[0]  # noqa: E731
-    print(json.dumps({"result": step(), "first": time.perf_counter() - start}), file=replies)
 
-    for line in sys.stdin:
-        report = {"times": burst(step, float(line))}
-        report["memory"] = peak_mib() - imports
+    def reply(**figures: object) -> None:
         if backend == "xlite":
             metrics = torch.xlite.metrics()
-            report |= {"compiles": metrics.compiles, "fallbacks": sum(metrics.fallbacks.values())}
-        print(json.dumps(report), file=replies)
+            figures |= {"compiles": metrics.compiles, "fallbacks": sum(metrics.fallbacks.values())}
+        print(json.dumps(figures | {"memory": peak_mib() - imports}), file=replies)
+
+    reply(result=step(), first=time.perf_counter() - start)
+    for line in sys.stdin:
+        reply(times=burst(step, float(line)))
 
 
 if __name__ == "__main__":
