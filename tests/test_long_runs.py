@@ -96,7 +96,8 @@ def test_distinct_shapes(count):
 
     grown = growth(step, count)
     assert grown.compiles == 0 and grown.mappings < 64 and grown.arrays < 8, grown
-    assert grown.signatures <= 1 << 14 and grown.resident < 128 * MIB, grown
+    # The cache of plans fills and is emptied, and the heap swings by about 150 MiB with it.
+    assert grown.signatures <= 1 << 14 and grown.resident < 256 * MIB, grown
 
 
 def compile_a_chain(width):
