@@ -16,14 +16,14 @@ namespace {
 
 constexpr size_t kMaxPlans = 1 << 14;
 
-// The fields of graph.dispatch.Op.
+// The fields of graph.call.Planner.
 struct Op {
   int64_t id;
   py::object python;
   std::vector<Parameter> parameters;
 };
 
-// The fields of graph.plans.Plan.
+// The fields of graph.call.Plan.
 struct Plan {
   py::object function;               // Takes (signature, slots, words), or the arguments if
   py::object signature;              // this is None.

@@ -1,5 +1,6 @@
 """The first call with a new key, and the plan that the C++ kernel follows for all like it."""
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ from torch_xlite.compiler.signature import Signature
 from torch_xlite.graph.tape import Tape, tapes
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.schemas import OpOverload
+from torch_xlite.runtime import observers
 
 
 class Plan(NamedTuple):
@@ -38,6 +40,33 @@ class Call:
     @property
     def tape(self) -> Tape:
         return tapes[self.device.index]
+
+
+class Planner(abc.ABC):
+    """What the C++ kernel knows of an op. It asks for a plan when it meets a new key."""
+
+    parameters: list[Any]
+    """A `dispatch.Encoding` for each argument."""
+    lasting = True
+    """Whether the kernel may keep this, and its plans."""
+
+    def __init__(self, op: OpOverload) -> None:
+        self.op = op
+        self.aliases = targets(op)[: len(op._schema.returns)]
+
+    def plan(
+        self,
+        arguments: tuple[Any, ...],
+        device: torch.device,
+        positions: Mapping[tuple[int, int], tuple[int, bool]],
+    ) -> Plan:
+        plan = self._plan(Call(self.op, arguments, device, positions))
+        for listener in observers.listeners if plan.signature else ():
+            listener.on_signature(plan.signature)
+        return plan if self.lasting else plan._replace(lasting=False)
+
+    @abc.abstractmethod
+    def _plan(self, call: Call) -> Plan: ...
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -1,7 +1,6 @@
 """Decides how a call is served: by a rule, else by a decomposition, else by the CPU."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,15 @@ from torch._decomp import decomposition_table
 from torch_xlite import _C
 from torch_xlite.compiler.signature import Unread
 from torch_xlite.graph import foreach, transfer
-from torch_xlite.graph.call import Call, Plan, map_tensors, on_device, resize_like, targets, tensors
+from torch_xlite.graph.call import (
+    Call,
+    Plan,
+    Planner,
+    map_tensors,
+    on_device,
+    resize_like,
+    tensors,
+)
 from torch_xlite.graph.decompose import find_decomposition, plan_decomposition
 from torch_xlite.graph.fallback import plan_fallback
 from torch_xlite.graph.host import probe
@@ -19,7 +26,6 @@ from torch_xlite.lowering import registry, rules, schemas  # noqa: F401  Registe
 from torch_xlite.lowering.promotion import common_dtype
 from torch_xlite.lowering.registry import Role, Rule
 from torch_xlite.lowering.schemas import OpOverload
-from torch_xlite.runtime import observers
 
 aten = torch.ops.aten
 
@@ -33,28 +39,16 @@ class Encoding(NamedTuple):
     keyed: bool
 
 
-class Op:
-    """What the C++ kernel knows of an op. It asks for a plan when it meets a new key."""
+class Op(Planner):
+    """An op that is not a foreach op."""
 
     def __init__(self, op: OpOverload) -> None:
-        self.op = op
+        super().__init__(op)
         self.rule = registry.find_rule(op)
         self.taken = self.rule.parameters(op) if self.rule else []
         self.parameters = [self._encoding(i, a) for i, a in enumerate(op._schema.arguments)]
-        self.aliases = targets(op)[: len(op._schema.returns)]
         # A user's op can be deleted, and another defined under its name.
         self.lasting = op.namespace == "aten" or self.rule is not None
-
-    def plan(
-        self,
-        arguments: tuple[Any, ...],
-        device: torch.device,
-        positions: Mapping[tuple[int, int], tuple[int, bool]],
-    ) -> Plan:
-        plan = self._plan(Call(self.op, arguments, device, positions))
-        for listener in observers.listeners if plan.signature else ():
-            listener.on_signature(plan.signature)
-        return plan if self.lasting else plan._replace(lasting=False)
 
     def _plan(self, call: Call) -> Plan:
         if self.op is aten._local_scalar_dense.default:
@@ -134,7 +128,7 @@ class Op:
         return Encoding(written, run_time, pinned, role is Role.KEYED)
 
 
-def describe(name: str, overload: str) -> Op | foreach.Foreach:
+def describe(name: str, overload: str) -> Planner:
     namespace, _, name = name.partition("::")
     op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
     element = foreach.elements().get(op)

@@ -7,14 +7,14 @@ raises, spans devices, or has a later element read what an earlier one wrote, ru
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from torch_xlite import _C
 from torch_xlite.compiler.layout import Layout
-from torch_xlite.graph.call import Call, Plan, on_device, targets, tensors
+from torch_xlite.graph.call import Call, Plan, Planner, on_device, tensors
 from torch_xlite.graph.host import probe, span
 from torch_xlite.graph.signatures import Draft, dense, operands_of
 from torch_xlite.lowering import registry, schemas
@@ -59,25 +59,18 @@ def _places(op: OpOverload, element: OpOverload) -> list[int] | None:
     return places if all(argument.has_default_value() for argument in rest) else None
 
 
-class Foreach:
-    """What the C++ kernel knows of a foreach op, given the `dispatch.Op` of its element."""
-
-    lasting = True
+class Foreach(Planner):
+    """A foreach op, given the `dispatch.Op` of its element."""
 
     def __init__(self, op: OpOverload, element: Any) -> None:
-        self.op, self.element = op, element
+        super().__init__(op)
+        self.element = element
         self.places = _places(op, element.op) or []
         self.taken = [element.taken[place] for place in self.places]
         self.parameters = [element.parameters[place] for place in self.places]
-        self.aliases = targets(op)[: len(op._schema.returns)]
 
-    def plan(
-        self,
-        arguments: tuple[Any, ...],
-        device: torch.device,
-        positions: Mapping[tuple[int, int], tuple[int, bool]],
-    ) -> Plan:
-        call = Call(self.op, arguments, device, positions)
+    def _plan(self, call: Call) -> Plan:
+        arguments, device = call.arguments, call.device
         loop = functools.partial(self.op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
         as_loop = Plan(lambda arguments: schemas.call(self.op, arguments, loop))
         if len({len(a) for a in arguments if isinstance(a, list)}) != 1:
