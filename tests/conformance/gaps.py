@@ -20,6 +20,12 @@ GAPS: list[Gap] = [
         "float32 float64",
         "For x = 1e20 and q > 1 the sum is 0, as xlite gives. The CPU gives NaN.",
     ),
+    Gap(
+        "fft.ihfftn",
+        "out",
+        "",
+        "Over one dimension, PyTorch's own composite never writes `out`, on the CPU either.",
+    ),
 ]
 
 
