@@ -73,6 +73,11 @@ def test_repeats_with_other_offsets_and_numbers(tier, programs, side):
         run_with_variants(range(programs), side)
 
 
+def test_an_update_computed_from_other_places_of_its_own_storage():
+    with torch.xlite.strict():
+        run_with_variants([7058], LARGE)
+
+
 def test_with_cuts_everywhere(monkeypatch):
     monkeypatch.setattr(tape, "MAX_OPS", 2)
     run_with_variants(range(100, 110), SMALL)

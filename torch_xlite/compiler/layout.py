@@ -155,7 +155,9 @@ def write(value: Array | None, layout: Layout, offset: Offset, new: Array) -> Ar
         # Other data may share the storage, and only integers carry every bit pattern unchanged.
         new = reinterpret(new, unsigned(new.dtype))
     value = reinterpret(value, new.dtype)
-    new = lax.reshape(new, [size for size, _ in geometry.runs])
+    # XLA would fuse what computes `new` into the update in place, even if that reads other places
+    # of the same storage, which are then already overwritten.
+    new = lax.optimization_barrier(lax.reshape(new, [size for size, _ in geometry.runs]))
     if geometry.grid is not None:
         corner = _corner(geometry, offset)
         value = lax.dynamic_update_slice(
