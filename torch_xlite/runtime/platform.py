@@ -73,6 +73,7 @@ class Device:
             jax.debug_nans(False),
             jax.debug_infs(False),
             jax.no_tracing(False),
+            jax.check_tracer_leaks(False),
             jax.transfer_guard("allow"),
             _compat.apart_from_users_jax(),
         ):
