@@ -64,6 +64,17 @@ class TestCpuForms(TestCase):
         u, cache = whole_numbers(64, 64), torch.zeros(8, 5, 64)
         self.assertMatchesCpu(run, device, u, cache, rtol=0, atol=0)
 
+    @parametrize("side", [6, 48])
+    def test_indexed_updates_computed_from_their_own_target(self, device, side):
+        def run(x, order):
+            x.index_copy_(0, order[:1], x.t().sum(1).flip(0)[None])
+            x.index_add_(0, order, x.t().flip(1) + 1)
+            x[order] = x.sum(0) - x.t()
+            return x.scatter_(1, order.expand(side, side), x.flip(0) * 2)
+
+        x, order = whole_numbers(side, side), torch.arange(side).roll(1)
+        self.assertMatchesCpu(run, device, x, order, rtol=0, atol=0)
+
     def test_parts_of_bfloat16_arrays(self, device):
         def run(x, index):
             x[3:9, 1:] = x[10:16, :-1]

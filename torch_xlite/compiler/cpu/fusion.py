@@ -46,9 +46,10 @@ def values_to_keep(nodes: list[Node], results: list[Value]) -> set[Value]:
     for node in nodes:
         if node.name in ("reduce_max", "reduce_min") and _is_masked(node.inputs[0]):
             kept.add(node.inputs[0])
-        if node.name == "dynamic_update_slice" and node.inputs[1].size >= MIN_SIZE:
-            # It works in place on one thread, so XLA would first copy out each slice that it reads.
-            kept.add(node.inputs[1])
+        if node.name == "dynamic_update_slice" or node.name.startswith("scatter"):
+            # These work in place. Fused into one, what computes the update or its indices could
+            # read places that are already overwritten.
+            kept.update(value for value in node.inputs[1:] if value.size > 1)
         if node.name == "dynamic_update_slice" and node.outputs[0].size >= MIN_SIZE:
             kept.add(node.outputs[0])  # Fused into a reader, it would need a copy to work on.
         if node.name not in FUSED:
