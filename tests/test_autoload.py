@@ -19,7 +19,8 @@ run_tests()
 
 def test_a_test_file_that_never_names_xlite_runs_on_it(tmp_path):
     (path := tmp_path / "test_ones.py").write_text(UNEDITED)
-    assert "passed on xlite:0" in run_python(path, XLITE_AUTOLOAD="1")
+    # Where CI is set, PyTorch's runner wants a package for its XML reports.
+    assert "passed on xlite:0" in run_python(path, XLITE_AUTOLOAD="1", CI="")
 
 
 def test_installing_alone_changes_nothing():

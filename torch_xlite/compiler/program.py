@@ -69,10 +69,11 @@ class Program:
 def compile_graph(graph: Graph, device: Device) -> Program:
     program, lowered = lower(graph, device)
     if program.outputs or program.checks:
-        disabled = [*DISABLED_PASSES, *(cpu.DISABLED_PASSES if device.platform == "cpu" else ())]
-        options = {**COMPILER_OPTIONS, "xla_disable_hlo_passes": ",".join(disabled)}
+        options = COMPILER_OPTIONS | program.options
+        disabled = (*DISABLED_PASSES, *filter(None, [options.get("xla_disable_hlo_passes")]))
+        options["xla_disable_hlo_passes"] = ",".join(disabled)
         with device.settings():
-            program.executable = lowered.compile(options | program.options).runtime_executable()
+            program.executable = lowered.compile(options).runtime_executable()
         counts.compiles += 1
     return program
 

@@ -50,7 +50,12 @@ def restate(program: core.ClosedJaxpr) -> Restated:
         _emit(nodes, kept)
         return [_result(value) for value in results]
 
+    # XLA makes one kernel of a small loop, with an emitter that crashes on a barrier.
+    bodies = (body for node in nodes for body in core.jaxprs_in_params(node.eqn.params))
+    guarded = any(uses(body, ("optimization_barrier",)) for body in bodies)
+    disabled = DISABLED_PASSES + ("small-while-loop-hoisting",) * guarded
     options = {
+        "xla_disable_hlo_passes": ",".join(disabled),
         # Where the processor has it. XLA's arctangent is wrong at that width.
         "xla_cpu_prefer_vector_width": 256 if uses(program.jaxpr, ("atan", "atan2")) else 512,
         "xla_cpu_use_fusion_emitters": not fusion.is_uneven(nodes),
