@@ -155,6 +155,9 @@ class TestInterruptions(TestCase):
 
     @parametrize("stage", [(trace.Frame, "apply"), (jax.stages.Lowered, "compile")], lambda s: s[1])
     def test_signals_in_a_compile(self, device, stage):
+        # A process that a shell starts in the background ignores SIGINT.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.addCleanup(signal.signal, signal.SIGINT, before)
         x, saved = torch.ones(3).to(device).add_(1), []
         with preceded(*stage, lambda: signal.raise_signal(signal.SIGINT)):
             self.assertRaises(KeyboardInterrupt, x.tolist)
