@@ -1,5 +1,6 @@
-"""XLITE_AUTOLOAD, which makes `import torch` load the backend."""
+"""XLITE_AUTOLOAD and XLITE_STRICT, with which an unedited program runs on XLA."""
 
+import pytest
 from support import run_python, run_script
 
 UNEDITED = """
@@ -36,3 +37,14 @@ def test_installing_alone_changes_nothing():
 def test_the_package_may_still_be_imported_first():
     script = "import torch_xlite, torch; print(torch.ones(2).to('xlite').device)"
     assert run_script(script, XLITE_AUTOLOAD="1").strip() == "xlite:0"
+
+
+@pytest.mark.parametrize(("value", "interpreted"), [("1", 0), ("", 3)])
+def test_a_whole_process_can_be_strict(value, interpreted):
+    script = """
+        import torch, torch_xlite
+        for size in range(2, 8):
+            assert torch.ones(size, device="xlite").sum().item() == size
+        print(torch.xlite.metrics().interpreted)
+    """
+    assert int(run_script(script, XLITE_STRICT=value)) == interpreted

@@ -4,14 +4,15 @@ They hold for the whole process, because backward passes run on threads of their
 """
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 
 class Switch:
     """On while any thread is inside `on()`. A list, because appending and popping are atomic."""
 
-    def __init__(self) -> None:
-        self.holders: list[None] = []
+    def __init__(self, always: bool = False) -> None:
+        self.holders: list[None] = [None] * always
 
     def __bool__(self) -> bool:
         return bool(self.holders)
@@ -25,5 +26,5 @@ class Switch:
             self.holders.pop()
 
 
-strict = Switch()
+strict = Switch(always=os.environ.get("XLITE_STRICT") == "1")
 blocking = Switch()
