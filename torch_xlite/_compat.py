@@ -91,3 +91,11 @@ def bind(eqn: Any, operands: Any, changes: dict[str, Any]) -> list[Any]:
     """The results of a jaxpr's equation on other operands, with some parameters changed."""
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))
     return results if eqn.primitive.multiple_results else [results]
+
+
+def scan_operands(params: dict[str, Any], operands: list[Any]) -> list[list[Any]]:
+    """A scan's constants, what it carries, and what it runs along."""
+    if "ft_in" in params:
+        return [list(part) for part in params["ft_in"].update(operands).unpack()]
+    middle, end = params["num_consts"], params["num_consts"] + params["num_carry"]
+    return [operands[:middle], operands[middle:end], operands[end:]]

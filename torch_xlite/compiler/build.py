@@ -14,6 +14,7 @@ from torch_xlite.compiler import cpu
 from torch_xlite.compiler.bits import fit, reinterpret
 from torch_xlite.compiler.graph import Graph
 from torch_xlite.compiler.program import Program
+from torch_xlite.compiler.rounding import Rounding
 from torch_xlite.compiler.trace import Frame
 from torch_xlite.lowering import checks
 from torch_xlite.runtime import interruptions, scratch
@@ -65,8 +66,9 @@ def lower(graph: Graph, device: Device) -> tuple[Program, jax.stages.Lowered, di
     options: dict[str, Any] = {}
     disabled: tuple[str, ...] = ()
     with device.settings():
+        traced = jax.make_jaxpr(function)(*arguments)
+        function = lambda *arrays: Rounding().run(traced, *arrays)  # noqa: E731
         if device.platform == "cpu":
-            traced = jax.make_jaxpr(function)(*arguments)
             function, program.spares, options, disabled = cpu.restate(traced)
             program.blanks = tuple(s for s in program.specs[len(donors) :] if s.nbytes >= MIN_BLANK)
             function = functools.partial(_with_buffers, function, len(specs), program.spares)

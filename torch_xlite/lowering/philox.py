@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_xlite.lowering.promotion import may_contract
 from torch_xlite.lowering.registry import Stream
 
 Words = Sequence[Array]
@@ -80,7 +81,9 @@ def draw(
     words = blocks(rng, (-(-size // _ROW), _ROW))
     if costly and size > _MANY:
         words = [lax.optimization_barrier(w.astype(np.uint32)).astype(np.uint64) for w in words]
-    return lax.optimization_barrier(formula(words)).ravel()[:size].reshape(shape)
+    with may_contract():  # The streams were fixed so, and a polynomial takes half the steps.
+        values = formula(words)
+    return lax.optimization_barrier(values).ravel()[:size].reshape(shape)
 
 
 def unit(words: Words, dtype: Any) -> Array:

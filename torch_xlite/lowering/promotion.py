@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -28,6 +29,17 @@ class Promote(enum.Enum):
     """All take the common dtype, and then half types become float32."""
     FLOAT = enum.auto()
     """As COMMON, with the default dtype in place of an integer or bool."""
+
+
+MAY_CONTRACT = "may_contract"
+
+
+def may_contract() -> Any:
+    """A context in which a product may fuse with the next sum, and so skip its rounding.
+
+    What is computed within must then be stored, or its readers could each see another value.
+    """
+    return jax.named_scope(MAY_CONTRACT)
 
 
 def is_inexact(dtype: Any) -> bool:

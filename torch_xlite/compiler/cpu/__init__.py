@@ -5,7 +5,7 @@ computed, apart from the order of the terms of a sum.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +24,8 @@ from torch_xlite.compiler.cpu import (
     transposes,
     updates,
 )
-from torch_xlite.compiler.cpu.nodes import Node, Value, flatten, uses
+from torch_xlite.compiler.nodes import Node, Value, emit, flatten, uses
+from torch_xlite.compiler.rounding import Rounding
 
 DISABLED_PASSES = (
     "cse_barrier_expander",  # It drops the barriers that keep a value from being recomputed.
@@ -51,13 +52,17 @@ class Restated(NamedTuple):
 def restate(program: core.ClosedJaxpr) -> Restated:
     if transposes.has_images(program):
         program = jax.make_jaxpr(functools.partial(transposes.run, program))(*program.in_avals)
-    inputs, nodes, results = flatten(program)
+    _, nodes, results = flat = flatten(program)
     kept = fusion.values_to_keep(nodes, results)
 
     def run(*arguments: Array) -> list[Array]:
-        for value, array in zip(inputs, arguments):
-            value.array = array
-        _emit(nodes, kept)
+        rounding = Rounding()
+
+        def stored_if_kept(node: Node) -> list[Array]:
+            pairs = zip(node.outputs, rounding.emit(node, _form))
+            return [lax.optimization_barrier(x) if value in kept else x for value, x in pairs]
+
+        emit(flat, arguments, stored_if_kept)
         return [_result(value) for value in results]
 
     # XLA makes one kernel of a small loop, with an emitter that crashes on a barrier.
@@ -82,21 +87,15 @@ def _result(value: Value) -> Array:
     return value.array
 
 
-def _emit(nodes: list[Node], kept: set[Value]) -> None:
-    for node in nodes:
-        outputs: Any
-        if node.name in _PRODUCTS and any(value.size == 0 for value in node.inputs):
-            # Only the simplifier, which is off, keeps the compiler from dividing by that size.
-            outputs = [lax.full(out.aval.shape, 0, out.aval.dtype) for out in node.outputs]
-        elif node.name == "dot_general":
-            outputs = [dots.emit(node)]
-        elif node.name in reductions.NAMES:
-            outputs = [reductions.emit(node)]
-        elif node.name == "top_k":
-            outputs = top_k.emit(node)
-        elif form := next((m for m in (updates, bfloat16, elementwise) if m.applies(node)), None):
-            outputs = form.emit(node)
-        else:
-            outputs = node.bind(*node.arrays)
-        for value, array in zip(node.outputs, outputs):
-            value.array = lax.optimization_barrier(array) if value in kept else array
+def _form(node: Node) -> Sequence[Any]:
+    if node.name in _PRODUCTS and any(value.size == 0 for value in node.inputs):
+        # Only the simplifier, which is off, keeps the compiler from dividing by that size.
+        return [lax.full(out.aval.shape, 0, out.aval.dtype) for out in node.outputs]
+    if node.name == "dot_general":
+        return [dots.emit(node)]
+    if node.name in reductions.NAMES:
+        return [reductions.emit(node)]
+    if node.name == "top_k":
+        return top_k.emit(node)
+    form = next((m for m in (updates, bfloat16, elementwise) if m.applies(node)), None)
+    return form.emit(node) if form else node.again()

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_xlite.compiler.cpu.nodes import VIEWS, Node
+from torch_xlite.compiler.nodes import VIEWS, Node
 
 _MOVES = VIEWS | {
     "concatenate",

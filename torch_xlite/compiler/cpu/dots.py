@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch_xlite.compiler.cpu.bfloat16 import moved
-from torch_xlite.compiler.cpu.nodes import Node, Value
+from torch_xlite.compiler.nodes import Node, Value
 
 FEW_ROWS = 32
 """With no more rows than this, repacking a transposed right operand costs more than the product."""

@@ -3,7 +3,7 @@
 import torch
 from jax import Array
 
-from torch_xlite.compiler.cpu.nodes import Node
+from torch_xlite.compiler.nodes import Node
 from torch_xlite.lowering import library
 
 _SCALAR_CALLS = ("sin", "cos", "tan", "atan2")

@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from torch_xlite.compiler.cpu import reductions
-from torch_xlite.compiler.cpu.nodes import VIEWS, Node, Value
+from torch_xlite.compiler.nodes import VIEWS, Node, Value
 
 MIN_SIZE = 1024
 """Fewer elements than this cost less to compute again than a kernel costs to start."""

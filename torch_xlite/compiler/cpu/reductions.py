@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_xlite.compiler.cpu.nodes import Node
+from torch_xlite.compiler.nodes import Node
 
 MAX_RUN = 4096
 """The adjacent elements that one stage reduces."""

@@ -7,7 +7,7 @@ and a spare buffer that is not used is never touched, so the estimate need only 
 from collections import Counter, defaultdict
 
 from torch_xlite.compiler.cpu.fusion import FUSED
-from torch_xlite.compiler.cpu.nodes import Node, Value
+from torch_xlite.compiler.nodes import Node, Value
 
 MIN_BYTES = 1 << 16
 """For a smaller value, passing a buffer costs more than faulting it in."""

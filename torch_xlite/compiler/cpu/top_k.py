@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from torch_xlite.compiler.cpu.nodes import Node
+from torch_xlite.compiler.nodes import Node
 
 
 def emit(node: Node) -> Sequence[Array]:

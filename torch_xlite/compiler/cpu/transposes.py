@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from torch_xlite.compiler.cpu.fusion import ELEMENTWISE, MAX_REPEATED
-from torch_xlite.compiler.cpu.nodes import Node, Value, flatten
+from torch_xlite.compiler.nodes import Node, Value, flatten
 from torch_xlite.lowering.channels import channels_second
 
 Order = tuple[int, ...]

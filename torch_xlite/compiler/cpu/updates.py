@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from torch_xlite import _C
-from torch_xlite.compiler.cpu.nodes import Node
+from torch_xlite.compiler.nodes import Node
 from torch_xlite.lowering import library
 
 MIN_BYTES = 1 << 20

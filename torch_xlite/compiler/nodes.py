@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend import core
 
 from torch_xlite import _compat
+from torch_xlite.lowering.promotion import MAY_CONTRACT, may_contract
 
 # The primitives that only call another program, and the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
@@ -36,6 +37,8 @@ class Value:
 class Node:
     eqn: Any
     inputs: list[Value]
+    may_contract: bool
+    """Whether it was traced within `promotion.may_contract()`."""
     outputs: list[Value] = dataclasses.field(default_factory=list)
 
     @property
@@ -49,26 +52,53 @@ class Node:
 
     def bind(self, *arrays: Any, **changes: Any) -> Sequence[Any]:
         """Emit the operation on these arrays, with some of its parameters changed."""
-        return _compat.bind(self.eqn, arrays, changes)
+        if not self.may_contract:
+            return _compat.bind(self.eqn, arrays, changes)
+        with may_contract():
+            return _compat.bind(self.eqn, arrays, changes)
+
+    def again(self) -> Sequence[Any]:
+        """Emit the operation as it is."""
+        return self.bind(*self.arrays)
 
 
-def flatten(
-    program: core.ClosedJaxpr, whole: Callable[[Any], bool] = lambda eqn: False
-) -> tuple[list[Value], list[Node], list[Value]]:
-    """The inputs, the operations that matter, and the results. Calls not `whole` are inlined."""
+class Flat(NamedTuple):
+    inputs: list[Value]
+    nodes: list[Node]
+    results: list[Value]
+
+
+def emit(
+    program: Flat, arguments: Sequence[Any], form: Callable[[Node], Sequence[Any]]
+) -> list[Any]:
+    """Trace the program again, with each operation as `form` emits it."""
+    for value, array in zip(program.inputs, arguments, strict=True):
+        value.array = array
+    for node in program.nodes:
+        for value, array in zip(node.outputs, form(node), strict=True):
+            value.array = array
+    return [value.array for value in program.results]
+
+
+def flatten(program: core.ClosedJaxpr, whole: Callable[[Any], bool] = lambda eqn: False) -> Flat:
+    """The operations that matter to the results. Calls that are not `whole` are inlined."""
     nodes: list[Node] = []
     inputs = [Value(var.aval) for var in program.jaxpr.invars]
-    results = _inline(program, inputs, nodes, whole)
+    results = _inline(program, inputs, nodes, whole, False)
     needed, live = set(results), []
     for node in reversed(nodes):
         if node.eqn.effects or not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
             live.append(node)
-    return inputs, live[::-1], results
+    return Flat(inputs, live[::-1], results)
 
 
 def _inline(
-    program: core.ClosedJaxpr, inputs: list[Value], nodes: list[Node], whole: Callable[[Any], bool]
+    program: core.ClosedJaxpr,
+    inputs: list[Value],
+    nodes: list[Node],
+    whole: Callable[[Any], bool],
+    contracts: bool,
 ) -> list[Value]:
     jaxpr = program.jaxpr
     values = dict(zip(jaxpr.invars, inputs))
@@ -80,9 +110,10 @@ def _inline(
         return Value(atom.aval, array=atom.val) if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
-        node = Node(eqn, [read(atom) for atom in eqn.invars])
+        within = contracts or MAY_CONTRACT in str(eqn.source_info.name_stack)
+        node = Node(eqn, [read(atom) for atom in eqn.invars], within)
         if node.name in _CALLS and not whole(eqn):
-            node.outputs = _inline(eqn.params[_CALLS[node.name]], node.inputs, nodes, whole)
+            node.outputs = _inline(eqn.params[_CALLS[node.name]], node.inputs, nodes, whole, within)
         else:
             node.outputs = [Value(var.aval, node) for var in eqn.outvars]
             nodes.append(node)
