@@ -1,4 +1,4 @@
-"""Lets a run be resumed: with `CONFORMANCE_LOG` set, only new and failed tests run."""
+"""Lets a run be resumed: with `CONFORMANCE_LOG` set, what has passed is not run again."""
 
 import gc
 import math
@@ -44,9 +44,8 @@ def pytest_runtest_makereport(item, call):
     report = yield
     if LOG and (call.when == "call" or not report.passed):
         outcome = "gap" if hasattr(report, "wasxfail") else report.outcome
-        facts = dict(
-            item.user_properties, asked=selection.SAMPLES, seconds=round(report.duration, 2)
-        )
+        facts = dict(item.user_properties, asked=selection.SAMPLES, run=selection.describe())
+        facts["seconds"] = round(report.duration, 2)
         if report.failed:
             facts["error"] = report.longreprtext[-4000:]
         log.append(LOG, item.nodeid, outcome, **facts)

@@ -5,20 +5,27 @@ All of a test's samples are recorded before any is read, so that they share one 
 
 import contextlib
 import functools
+import re
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from conformance import distributions
 from conformance.samples import moved, tensors_in, widened
 from torch.testing._comparison import default_tolerances
 from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 from torch.testing._internal.common_utils import set_default_dtype
-from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, DecorateInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
 # How many times further from the double-precision result than the CPU's a result may be.
 FACTOR = 4
+# How often a sample that draws random numbers is run on each device.
+DRAWS = 96
+
+_NO_KERNEL = re.compile(r"not implemented for '\w+'")
+_OWN_FAULT = re.compile(r"xlite could not|strict\(\) forbids|needs the CPU|the CPU cannot give")
 
 
 def _product(left, values, right):
@@ -58,6 +65,8 @@ DETERMINED = {
     "sort": lambda sample, values, indices: (values, _sorted(sample, indices)),
     "argsort": _sorted,
     "svd": lambda _, u, s, v: (s, _product(u, s, v.mH)),
+    "svd_lowrank": lambda _, u, s, v: (s, _product(u, s, v.mH)),
+    "pca_lowrank": lambda _, u, s, v: (s, _product(u, s, v.mH)),
     "linalg.svd": lambda _, u, s, vh: (s, _product(u, s, vh)),
     "linalg.eigh": lambda _, w, v: (w, _product(v, w, v.mH)),
     "linalg.eig": lambda _, w, v: (w, v.abs(), _product(v, w, v.inverse())),
@@ -73,10 +82,10 @@ class Outcome(NamedTuple):
     results: dict[str, Any]
 
 
-def run(op, call, samples, device):
+def run(op, call, samples, device, seed=0):
     samples = [moved(op, sample, device) for sample in samples]
-    torch.default_generator.manual_seed(0)
-    torch.xlite.manual_seed(0)
+    torch.default_generator.manual_seed(seed)
+    torch.xlite.manual_seed(seed)
     # PyTorch's wrapper restores the generator, which would hide that an op has drawn from it.
     with mock.patch.object(database, "wrapper_set_seed", lambda f, *a, **k: f(*a, **k)):
         pairs = list(zip(samples, call(samples), strict=True))
@@ -98,7 +107,7 @@ def check_together(op, dtype, numbered, call, device):
             (expected,) = run(op, call, [sample], "cpu")
         except Exception as error:
             with _naming(number, sample):
-                _check_refusal(op, call, sample, device, error)
+                check_refusal(functools.partial(run, op, call, [sample], device), error)
         else:
             drew = not torch.equal(torch.get_rng_state(), unused)
             (random if drew else fixed).append((number, sample, expected))
@@ -109,34 +118,67 @@ def check_together(op, dtype, numbered, call, device):
             if op.name not in UNINITIALIZED:
                 _check_values(op, dtype, call, sample, actual, expected)
 
-    # Random streams differ between devices, but the same seed must give the same values.
-    runs = [_run_all(op, call, random, device) for _ in range(2)]
-    for (number, sample, expected), first, second in zip(random, *runs):
-        with _naming(number, sample):
-            _check_layouts(first, expected, device)
-            values = _on_cpu(first.results), _on_cpu(second.results)
-            torch.testing.assert_close(*values, rtol=0, atol=0, equal_nan=True)
+    if random:
+        _check_draws(op, call, random, device)
     return len(fixed) + len(random)
 
 
-def _run_all(op, call, cases, device):
+def _check_draws(op, call, cases, device):
+    """Random streams differ between devices, but their distributions must not."""
+    again = _run_all(op, call, cases, device)
+    ours, theirs = (
+        zip(*(_run_all(op, call, cases, where, seed) for seed in range(DRAWS)))
+        for where in (device, "cpu")
+    )
+    for (number, sample, expected), repeated, *draws in zip(cases, again, ours, theirs):
+        with _naming(number, sample):
+            _check_layouts(repeated, expected, device)
+            same_seed = _on_cpu(draws[0][0].results), _on_cpu(repeated.results)
+            torch.testing.assert_close(*same_seed, rtol=0, atol=0, equal_nan=True)
+            distributions.check(*(_stacked(op, sample, outcomes) for outcomes in draws))
+
+
+def _stacked(op, sample, outcomes):
+    return {
+        pytree.keystr(same[0][0]): torch.stack([leaf for _, leaf in same])
+        for same in zip(*(_determined(op, sample, outcome) for outcome in outcomes))
+        if torch.is_tensor(same[0][1])
+    }
+
+
+def _run_all(op, call, cases, device, seed=0):
     try:
-        return run(op, call, [sample for _, sample, _ in cases], device) if cases else []
+        return run(op, call, [sample for _, sample, _ in cases], device, seed) if cases else []
     except Exception:
         drain()
         for number, sample, _ in cases:  # Find the one at fault.
             with _naming(number, sample):
-                run(op, call, [sample], device)
+                run(op, call, [sample], device, seed)
         raise
 
 
-def _check_refusal(op, call, sample, device, error):
+def refusal(function):
+    """What the call or a read of its results raises, or None. A fault of xlite's is no refusal."""
     try:
-        run(op, call, [sample], device)
-    except Exception:
+        results = function()
+        torch.xlite.synchronize()
+        _on_cpu(results)
+    except Exception as error:
         drain()
-    else:
-        raise AssertionError(f"Only the CPU raises {error!r}")
+        if _OWN_FAULT.search(str(error)):
+            raise AssertionError(f"This is a failure, not a refusal: {error!r}") from error
+        return error
+    return None
+
+
+def check_refusal(function, expected, text=""):
+    """The call must raise what the CPU did, unless that only lacks a kernel for the dtype."""
+    error = refusal(function)
+    if _NO_KERNEL.search(str(expected)):
+        return
+    assert error is not None, f"Only the CPU raises {expected!r}"
+    alike = type(error) is type(expected) and re.search(text, str(error))
+    assert alike, f"xlite raises {error!r}, and the CPU {expected!r}"
 
 
 def drain():
@@ -181,17 +223,20 @@ def _check_layouts(actual, expected, device):
     assert all(x.device == torch.device(device) for x in outputs), "A result left the device"
 
 
-def _check_values(op, dtype, call, sample, actual, expected):
-    def leaves(outcome):
-        results = _on_cpu(outcome.results)
-        for name in results.keys() & {"output", "resized"} if op.name in DETERMINED else ():
-            results[name] = DETERMINED[op.name](sample, *tensors_in(results[name]))
-        if op.name in RANKING and not sample.kwargs.get("stable"):
-            pool = functools.partial(_pooled_over_ties, sample.input)
-            for name in filter(lambda name: name.startswith("gradients"), results):
-                results[name] = pytree.tree_map_only(torch.Tensor, pool, results[name])
-        return pytree.tree_leaves_with_path(results)
+def _determined(op, sample, outcome):
+    """All that PyTorch fixes of the results, on the CPU, as leaves with their paths."""
+    results = _on_cpu(outcome.results)
+    for name in results.keys() & {"output", "resized"} if op.name in DETERMINED else ():
+        results[name] = DETERMINED[op.name](sample, *tensors_in(results[name]))
+    if op.name in RANKING and not sample.kwargs.get("stable"):
+        pool = functools.partial(_pooled_over_ties, sample.input)
+        for name in filter(lambda name: name.startswith("gradients"), results):
+            results[name] = pytree.tree_map_only(torch.Tensor, pool, results[name])
+    return pytree.tree_leaves_with_path(results)
 
+
+def _check_values(op, dtype, call, sample, actual, expected):
+    leaves = functools.partial(_determined, op, sample)
     exact = None
     for index, ((path, ours), (_, theirs)) in enumerate(zip(leaves(actual), leaves(expected))):
         try:
@@ -228,10 +273,13 @@ def _is_as_accurate(op, dtype, ours, theirs, exact):
 
 
 def _upstream_tolerances(op, dtype):
-    """The rtol and atol that the entry grants when PyTorch compares two ways to compute it."""
+    """The rtol and atol that the entry grants when PyTorch compares two ways on the CPU."""
     found = [(0, 0)]
     for info in op.decorators:
-        if getattr(info, "test_name", None) not in (None, *_COMPARISONS):
+        if isinstance(info, DecorateInfo) and not any(
+            info.is_active(info.cls_name, test, "cpu", dtype, {"op": op, "dtype": dtype})
+            for test in _COMPARISONS
+        ):
             continue
         for decorator in getattr(info, "decorators", [info]):
             if isinstance(decorator, toleranceOverride) and dtype in decorator.d:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch_xlite  # noqa: F401  PyTorch looks for devices as its test machinery is imported.
 
 # isort: split
-from conformance import log, selection, test_ops  # noqa: F401  Fills in the matrix.
+from conformance import log, oracle, selection, test_ops  # noqa: F401  Fills in the matrix.
 from conformance.gaps import GAPS
 
 KINDS = {
@@ -35,7 +35,10 @@ PAGE = """\
 # Coverage
 
 How xlite does on `op_db` and the other samples with which PyTorch tests itself. This page is
-generated from the log of the runs, with torch {torch} and jax {jax} on XLA's CPU platform.
+generated from the log of runs on one revision of the source, with torch {torch} and jax {jax} on
+XLA's CPU platform. What ran:
+
+{runs}
 
 Every test runs under `torch.xlite.strict()`, so an op that would use a CPU kernel fails. A test is
 one entry in one dtype, and passes if all of the samples that it ran do. The tables count the tests
@@ -56,7 +59,8 @@ claimed of the rest.
 
 ## Known gaps
 
-The tests expect these to fail, and fail themselves when one no longer does.
+The tests expect these to fail, and fail themselves when one no longer does. The list is whole, also
+where the runs above did not reach an entry.
 
 {gaps}
 
@@ -73,28 +77,36 @@ them.
 ## What counts as right
 
 - A result is right if it is within the default tolerance of `torch.testing.assert_close` of the
-  CPU's. Failing that, each element must be within the tolerance that the entry itself declares, or
-  at most four times as far from the CPU's double-precision result as the CPU's own is. That
-  distance is taken per element for elementwise ops and per tensor for others, and includes half an
-  ulp.
+  CPU's. Failing that, each element must be within the tolerance that the entry itself declares for
+  the CPU or for every device, or at most four times as far from the CPU's double-precision result
+  as the CPU's own is. That distance is taken per element for elementwise ops and per tensor for
+  others, and includes half an ulp.
 - Where PyTorch leaves a result open, what is fixed is compared: the product of the factors of
   `svd`, `eig` and `eigh`, the layout of `empty`, and for `topk`, `kthvalue`, `mode` and unstable
   sorts the values at the indices and the sum of the gradients of equal elements.
 - Strides must be the CPU's, except that a new tensor has no gaps between its elements.
-- A sample that draws random numbers must have the CPU's layout, and repeat under the same seed.
-- A sample that the CPU refuses must raise on xlite too. A test with only such samples is not
-  counted.
+- A sample that draws random numbers must have the CPU's layout, and repeat under the same seed. It
+  runs with {draws} fixed seeds on each device, and the quantiles must agree to within chance: those
+  of results and gradients, of the steps between neighbouring elements, and of the difference
+  between a result and a gradient of its shape. That finds gross faults.
+  `tests/test_random_distributions.py` takes far more draws.
+- A sample that the CPU refuses must raise the same type of exception on xlite. A failure to lower
+  or run an op, or a refusal by `strict()`, does not count as that. If the CPU only lacks a kernel
+  for the dtype, xlite may accept the sample, and its result is not compared. A test with only
+  refused samples is not counted.
 - Entries that need a sparse tensor or CUDA, or that PyTorch marks as slow, do not run.
   xlite refuses sparse, nested and quantized tensors.
 
 ## Running it
 
 `make test` runs a seeded slice, with every entry in it. `make conformance` runs everything and
-takes hours. It goes on where it stopped and retries what failed; delete `build/conformance.jsonl`
-to start again. Two variables narrow it:
+takes hours. It goes on where it stopped and retries what failed, but starts again after any change
+to the package, to these tests, or to the version of Python, torch, JAX or NumPy. It then writes
+this page. Two variables narrow it, and with both empty it runs the slice:
 
 ```sh
 make conformance CONFORMANCE_DTYPES=float32,int64 CONFORMANCE_SAMPLES=8
+make conformance CONFORMANCE_DTYPES= CONFORMANCE_SAMPLES=
 ```
 """
 
@@ -133,7 +145,7 @@ def by_database(records):
         passed = sum(record["outcome"] == "passed" for record in ran)
         gaps = sum(record["outcome"] == "gap" for record in ran)
         samples = " or ".join(sorted({record.get("asked") or "a slice" for record in ran}))
-        yield [text, f"{len(ran):,}", f"{passed:,}", gaps, samples]
+        yield [text, f"{len(ran):,}", f"{passed:,}", gaps, samples or "none"]
 
 
 def render(records, failures):
@@ -158,7 +170,10 @@ def render(records, failures):
         for gap in GAPS
     ]
     others = "\n".join(["These tests failed too:\n", *(f"- `{test}`" for test in failures)])
+    runs = Counter(r["run"] for r in records if r["outcome"] not in ("skipped", "crashed"))
     return PAGE.format(
+        runs="\n".join(f"- {count:,} tests of {run}" for run, count in runs.most_common()),
+        draws=oracle.DRAWS,
         torch=version("torch"),
         jax=version("jax"),
         kinds=table(["What is compared", "Dtypes", *TALLY], by_kind),
@@ -176,6 +191,8 @@ def describe_dtypes(records):
 
 def main(log_path, page):
     records = log.read(log_path)
+    if not records:
+        return f"{log_path} has no tests of this source with these versions, so {page} is unchanged"
     failures = [test for test, r in records.items() if r["outcome"] in ("failed", "crashed")]
     Path(page).write_text(render(records.values(), failures))
     return bool(failures)

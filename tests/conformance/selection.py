@@ -30,6 +30,13 @@ def is_slice():
     return not (SAMPLES or DTYPES or keyword)
 
 
+def describe():
+    """This run's choice of tests and samples, in words."""
+    given = {"CONFORMANCE_DTYPES=": DTYPES, "CONFORMANCE_SAMPLES=": SAMPLES, "-k ": keyword}
+    settings = " ".join(name + value for name, value in given.items() if value)
+    return "the default slice" if is_slice() else f"`{settings}`"
+
+
 def some(samples, count, *seed):
     """The samples to run, with their positions. The slice has `count` of them."""
     numbered = list(enumerate(samples))

@@ -1,6 +1,7 @@
 """Every entry of PyTorch's module_db against the CPU, in training and in evaluation."""
 
 import copy
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -60,14 +61,16 @@ class TestModules(support.TestCase):
 
     @modules([info for info in module_db if info.module_error_inputs_func], [torch.float32])
     def test_errors(self, device, dtype, module_info, training):
-        errors = module_info.module_error_inputs_func(module_info, device, dtype, False, training)
-        for error in errors:
-            case = error.module_error_input
+        def attempt(case):
             made, given = case.constructor_input, case.forward_input
-            with self.assertRaisesRegex(error.error_type, error.error_regex):
-                module = module_info.module_cls(*made.args, **made.kwargs).to(device)
-                module(*given.args, **given.kwargs)
-                torch.xlite.synchronize()
+            module = module_info.module_cls(*made.args, **made.kwargs).to(device)
+            return module(*given.args, **given.kwargs)
+
+        errors = module_info.module_error_inputs_func(module_info, device, dtype, False, training)
+        for expected in errors:
+            error = oracle.refusal(functools.partial(attempt, expected.module_error_input))
+            self.assertIsInstance(error, expected.error_type)
+            self.assertRegex(str(error), expected.error_regex)
 
 
 support.instantiate(TestModules, globals())

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from unittest import mock
 
@@ -198,20 +199,19 @@ class TestOps(support.TestCase):
 
     @entries([op for op in DENSE if op.error_inputs_func], USUAL)
     def test_errors(self, device, dtype, op):
-        def refuses(case, where):
-            with self.assertRaisesRegex(case.error_type, case.error_regex, msg=case.sample_input):
-                call(op, moved(op, case.sample_input, where))
-                torch.xlite.synchronize()
+        def attempt(case, where):
+            return lambda: call(op, moved(op, case.sample_input, where))
 
         cases = []
         for case in op.error_inputs_func(op, "cpu"):
-            with contextlib.suppress(AssertionError):  # The CPU itself fails a few.
-                refuses(case, "cpu")
-                cases.append(case)
+            error = oracle.refusal(attempt(case, "cpu"))
+            # The CPU itself fails a few.
+            if isinstance(error, case.error_type) and re.search(case.error_regex, str(error)):
+                cases.append((case, error))
         if not self.choose(op, dtype, cases, None):
             self.skipTest("The CPU refuses none of the samples")
-        for case in cases:
-            refuses(case, device)
+        for case, error in cases:
+            oracle.check_refusal(attempt(case, device), error, case.error_regex)
 
 
 support.instantiate(TestOps, globals())

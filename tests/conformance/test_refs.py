@@ -1,6 +1,5 @@
 """Every entry of PyTorch's python_ref_db against the CPU, with its torch calls taken to prims."""
 
-import contextlib
 import functools
 
 import pytest
@@ -63,15 +62,14 @@ class TestRefs(support.TestCase):
     def test_refusals(self, device, dtype, op):
         """References word their errors in their own way, so the CPU says what to expect."""
 
-        def error_of(sample, where):
-            with contextlib.suppress(AssertionError), self.assertRaises(Exception) as caught:
-                directly(op, moved(op, sample, where))
-                torch.xlite.synchronize()
-            return type(getattr(caught, "exception", None))
+        def attempt(case, where):
+            return lambda: directly(op, moved(op, case.sample_input, where))
 
         for case in op.error_inputs_func(op, "cpu"):
-            sample = case.sample_input
-            self.assertIs(error_of(sample, device), error_of(sample, "cpu"), sample.summary())
+            if error := oracle.refusal(attempt(case, "cpu")):
+                oracle.check_refusal(attempt(case, device), error)
+            else:
+                self.assertIsNone(oracle.refusal(attempt(case, device)))
 
 
 support.instantiate(TestRefs, globals())
