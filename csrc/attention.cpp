@@ -1,23 +1,15 @@
-// scaled_dot_product_attention asks this stub whether the backend has a fused form.
-#include <ATen/SDPBackend.h>
+// scaled_dot_product_attention chooses its kernel as on the CPU. The fused one is then the CPU's
+// op, which transforms and tracers know, and which lowering/rules/attention.py computes.
 #include <ATen/native/transformers/attention.h>
-#include <torch/csrc/utils/pybind.h>
-
-#include "python.h"
+#include <ATen/ops/_fused_sdp_choice_cpu_dispatch.h>
+#include <torch/library.h>
 
 namespace at::native {
-namespace {
 
-int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value,
-               const std::optional<Tensor>& mask, double dropout, bool, std::optional<double>,
-               bool grouped) {
-  const bool fused =
-      xlite::call_python<bool>("fuses_attention", query, key, value, mask, dropout, grouped);
-  return static_cast<int64_t>(fused ? SDPBackend::overrideable : SDPBackend::math);
+REGISTER_PRIVATEUSE1_DISPATCH(_fused_sdp_choice_stub, &cpu::_fused_sdp_choice)
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("_fused_sdp_choice", TORCH_FN(cpu::_fused_sdp_choice));
 }
-
-}  // namespace
-
-REGISTER_PRIVATEUSE1_DISPATCH(_fused_sdp_choice_stub, &choose)
 
 }  // namespace at::native

@@ -3,7 +3,6 @@
 from torch_xlite.graph.cuts import backward_started, recomputation_started
 from torch_xlite.graph.dispatch import describe
 from torch_xlite.graph.tape import tapes
-from torch_xlite.lowering.rules.attention import fuses_attention
 from torch_xlite.runtime.platform import device_count, process
 
 __all__ = [
@@ -11,7 +10,6 @@ __all__ = [
     "describe",
     "device_count",
     "empty_cache",
-    "fuses_attention",
     "recomputation_started",
     "start_device",
     "synchronize",
