@@ -1,5 +1,5 @@
-// torch.distributed on xlite tensors: each collective runs on host copies, through the group's CPU
-// backend. This is C++ because PyTorch keeps a Work after its Python half would have been freed.
+#include "collectives.h"
+
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
@@ -13,16 +13,73 @@ struct Staged {
   at::Tensor device, host;
 };
 
+// What a collective has still to copy back. It outlives the handle, as the transfer does.
+class Delivery {
+ public:
+  Delivery(c10::intrusive_ptr<c10d::Work> work, std::vector<Staged> outputs)
+      : work(std::move(work)), outputs(std::move(outputs)) {}
+
+  void land() {
+    std::call_once(landed_, [this] {
+      const at::AutoDispatchBelowADInplaceOrView untracked;
+      for (const auto& [device, host] : outputs) device.copy_(host);
+    });
+  }
+
+  const c10::intrusive_ptr<c10d::Work> work;
+  const std::vector<Staged> outputs;
+  std::atomic<bool> abandoned{false};  // Whether its handle is gone.
+
+ private:
+  std::once_flag landed_;
+};
+
+// The deliveries that have not landed, oldest first.
+class Pending {
+ public:
+  void add(std::shared_ptr<Delivery> delivery) {
+    const std::lock_guard lock(mutex_);
+    deliveries_.push_back(std::move(delivery));
+  }
+  void remove(const std::shared_ptr<Delivery>& delivery) {
+    const std::lock_guard lock(mutex_);
+    std::erase(deliveries_, delivery);
+  }
+  std::vector<std::shared_ptr<Delivery>> all() {
+    const std::lock_guard lock(mutex_);
+    return deliveries_;
+  }
+  void land_finished(bool only_abandoned = false) {
+    for (const auto& delivery : all()) {
+      if ((only_abandoned && !delivery->abandoned) || !delivery->work->isCompleted()) continue;
+      if (delivery->work->isSuccess()) delivery->land();
+      remove(delivery);
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Delivery>> deliveries_;
+};
+
+// Leaked, because tensors cannot be freed after Python has ended.
+Pending& pending = *new Pending;
+
 // Results are copied back by the thread that waits. Were the transport's thread to do it, they
 // would land at a different place on the tape in every step, and each place is a new program.
 class StagedWork final : public c10d::Work {
  public:
-  StagedWork(c10::intrusive_ptr<Work> host, std::vector<Staged> outputs)
-      : Work(-1, host->retrieveOpType()), host_(std::move(host)), outputs_(std::move(outputs)) {}
+  StagedWork(c10::intrusive_ptr<Work> host, std::vector<Staged> outputs, bool is_barrier = false)
+      : Work(-1, host->retrieveOpType()),
+        host_(host),
+        delivery_(std::make_shared<Delivery>(std::move(host), std::move(outputs))),
+        is_barrier_(is_barrier) {
+    if (!delivery_->outputs.empty() && !is_receive()) pending.add(delivery_);
+  }
   ~StagedWork() override {
-    if (!awaited_ && !outputs_.empty()) {
-      TORCH_WARN(
-          "Nothing waited for an asynchronous collective, so its xlite tensors lack its result");
+    delivery_->abandoned = true;
+    if (is_receive() && !awaited_) {
+      TORCH_WARN("Nothing waited for an asynchronous receive, so its xlite tensor lacks the data");
     }
   }
 
@@ -39,16 +96,17 @@ class StagedWork final : public c10d::Work {
     return true;
   }
   void synchronize() override {
-    std::call_once(delivered_, [this] {
-      const at::AutoDispatchBelowADInplaceOrView untracked;
-      for (const auto& [device, host] : outputs_) device.copy_(host);
-    });
+    if (is_barrier_) pending.land_finished();
+    if (awaited_ || host_->isCompleted()) {
+      delivery_->land();
+      pending.remove(delivery_);
+    }
     Work::synchronize();
   }
   std::vector<at::Tensor> result() override {
     wait(kNoTimeout);
     std::vector<at::Tensor> tensors;
-    for (const auto& output : outputs_) tensors.push_back(output.device);
+    for (const auto& output : delivery_->outputs) tensors.push_back(output.device);
     return tensors;
   }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
@@ -63,10 +121,13 @@ class StagedWork final : public c10d::Work {
   void abort() override { host_->abort(); }
 
  private:
+  // Gloo never reports one finished until it is waited for.
+  bool is_receive() const { return c10d::isP2POp(opType_) && !delivery_->outputs.empty(); }
+
   const c10::intrusive_ptr<Work> host_;
-  const std::vector<Staged> outputs_;
+  const std::shared_ptr<Delivery> delivery_;
+  const bool is_barrier_;
   std::atomic<bool> awaited_{false};
-  std::once_flag delivered_;
 };
 
 // A tensor, or nested lists of them, on the host. Adds each to `staged`.
@@ -86,6 +147,7 @@ c10::IValue to_host(const c10::IValue& value, bool with_values, std::vector<Stag
 // The schemas do not say what a collective does with its first argument. It only reads the others.
 template <bool kReadsFirst, bool kWritesFirst>
 void through_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  pending.land_finished(/*only_abandoned=*/true);
   const auto count = op.schema().arguments().size(), base = stack->size() - count;
   const c10::IValue first = (*stack)[base];
   std::vector<Staged> outputs, inputs;
@@ -99,6 +161,19 @@ void through_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (auto host = stack->back().toCustomClass<c10d::Work>()) {
     stack->back() = c10::intrusive_ptr<c10d::Work>(
         c10::make_intrusive<StagedWork>(std::move(host), std::move(outputs)));
+  }
+}
+
+// A group that takes CPU tensors runs its barriers on one, so these are met ahead of any backend.
+void barrier(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  constexpr c10::DispatchKeySet kBackends(c10::DispatchKeySet::FULL_AFTER,
+                                          c10::DispatchKey::BackendSelect);
+  op.redispatchBoxed(keys & kBackends, stack);
+  if (pending.all().empty()) return;
+  if (op.schema().returns().empty()) return pending.land_finished();
+  if (auto host = stack->back().toCustomClass<c10d::Work>()) {
+    stack->back() = c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<StagedWork>(
+        std::move(host), std::vector<Staged>(), /*is_barrier=*/true));
   }
 }
 
@@ -126,5 +201,14 @@ TORCH_LIBRARY_IMPL(c10d, PrivateUse1, m) {
           "recv_any_source_", "reduce_scatter_", "reduce_scatter_tensor_coalesced_", "scatter_"});
 }
 
+TORCH_LIBRARY_IMPL(c10d, BackendSelect, m) {
+  for (const auto* op : {"barrier", "monitored_barrier_"}) {
+    m.impl(op, torch::CppFunction::makeFromBoxedFunction<&barrier>());
+  }
+}
+
 }  // namespace
+
+void land_finished_collectives() { pending.land_finished(); }
+
 }  // namespace xlite

@@ -5,6 +5,7 @@
 
 #include "allocator.h"
 #include "clean_state.h"
+#include "collectives.h"
 #include "generator.h"
 #include "guard.h"
 #include "kernel.h"
@@ -25,6 +26,8 @@ PYBIND11_MODULE(_C, m) {
   m.attr("UPDATE_HANDLER") = pybind11::capsule(xlite::update_handler());
   m.def("claim", xlite::claim);
   m.def("drain_dead_slots", xlite::drain_dead_slots);
+  m.def("land_finished_collectives", xlite::land_finished_collectives,
+        pybind11::call_guard<pybind11::gil_scoped_release>());
   m.def("default_generator", xlite::default_generator);
   // untyped_storage() would leave a reference behind, and autograd would then stop reusing the
   // tensor.

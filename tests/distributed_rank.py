@@ -159,9 +159,37 @@ def dtensor():
     assert_trained_as_one_process(train(parallelize_module(network("xlite"), mesh, plan), "xlite"))
 
 
-def a_forgotten_handle_warns():
-    dist.all_reduce(torch.ones(2).to("xlite"), async_op=True)
-    dist.barrier()
+def finished_collectives_land_with_no_wait():
+    gloo = dist.new_group(backend="gloo")
+
+    endings = [
+        (None, dist.barrier),
+        (gloo, dist.barrier),
+        (None, lambda group: dist.barrier(group, async_op=True).wait()),
+        (gloo, lambda group: (hidden_barrier(group), dist.monitored_barrier(group))),
+        (gloo, lambda group: (hidden_barrier(group), torch.xlite.synchronize())),
+        (gloo, lambda group: (hidden_barrier(group), torch.accelerator.synchronize())),
+    ]
+    for group, end in endings:
+        kept, dropped = torch.ones(2).to("xlite"), torch.ones(2, 2).to("xlite")
+        handle = dist.all_reduce(kept, group=group, async_op=True)
+        dist.all_reduce(dropped[1], group=group, async_op=True)
+        end(group)
+        assert (kept.tolist(), dropped.tolist()) == ([2, 2], [[1, 1], [2, 2]])
+        kept.zero_()
+        handle.wait()
+        assert kept.tolist() == [0, 0], "the result landed twice"
+
+
+def hidden_barrier(group):
+    """Wait for the group's collectives in Gloo itself, where xlite does not see it."""
+    group._get_backend(torch.device("cpu")).barrier().wait()
+
+
+def a_forgotten_receive_warns():
+    group = dist.new_group()
+    if RANK == 0:
+        dist.irecv(torch.ones(2).to("xlite"), 1, group)
 
 
 def a_dead_peer_raises():
@@ -184,7 +212,8 @@ if __name__ == "__main__":
         collectives()
         a_group_named_gloo()
         strided_tensors_objects_and_polling()
-        a_forgotten_handle_warns()
+        finished_collectives_land_with_no_wait()
+        a_forgotten_receive_warns()
         ddp()
         sync_batch_norm()
         dtensor()

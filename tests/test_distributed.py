@@ -27,7 +27,7 @@ def test_two_ranks_agree_with_one_process(tmp_path):
         for rank in ranks:
             rank.kill()
     assert codes == [0, 0], "\n".join(log.read_text() for log in logs)
-    assert logs[0].read_text().count("Nothing waited for an asynchronous collective") == 1
+    assert logs[0].read_text().count("Nothing waited for an asynchronous receive") == 1
 
 
 def test_the_example_runs_under_torchrun():

@@ -1,5 +1,6 @@
 """What the C++ extension calls, by name."""
 
+from torch_xlite import _C
 from torch_xlite.graph.cuts import backward_started, recomputation_started
 from torch_xlite.graph.dispatch import describe
 from torch_xlite.graph.tape import tapes
@@ -23,6 +24,7 @@ def start_device(index: int) -> int:
 
 
 def synchronize(index: int) -> None:
+    _C.land_finished_collectives()
     if index in tapes:
         tapes[index].synchronize()
 
