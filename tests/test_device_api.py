@@ -181,6 +181,15 @@ class TestMemory(TestCase):
         pinned.zero_()
         self.assertEqual(moved.to("cpu", non_blocking=True), sample(4))
 
+    def test_emptying_the_host_cache_keeps_pinned_tensors(self, device):
+        if not hasattr(torch.accelerator, "empty_host_cache"):
+            self.skipTest("this release of torch lacks it")
+        pinned = sample(3).pin_memory()
+        torch.xlite.init()
+        torch.accelerator.empty_host_cache()
+        self.assertTrue(pinned.is_pinned())
+        self.assertEqual(pinned, sample(3))
+
     def test_data_loader_pins(self, device):
         batches = list(DataLoader(sample(4, 2), batch_size=2, pin_memory=True))
         self.assertTrue(all(batch.is_pinned() for batch in batches))
