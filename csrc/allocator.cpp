@@ -144,6 +144,23 @@ SlotId slot_of(const c10::Storage& storage) {
   return slot->id;
 }
 
+std::optional<Slice> slice_of(const c10::Storage& storage) {
+  // PyTorch gives a slice its parent's allocator, and makes that parent its context.
+  const auto& data = storage.data_ptr();
+  if (storage.allocator() != allocator() || storage.resizable() || data.get_deleter() == release ||
+      data.get_context() == nullptr) {
+    return std::nullopt;
+  }
+  c10::Storage parent(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
+      static_cast<c10::StorageImpl*>(data.get_context())));
+  const auto start =
+      reinterpret_cast<uintptr_t>(data.get()) - reinterpret_cast<uintptr_t>(parent.data());
+  TORCH_CHECK(start <= parent.nbytes() && storage.nbytes() <= parent.nbytes() - start,
+              "xlite cannot use a slice of a storage that has been resized since");
+  const auto outer = slice_of(parent);
+  return outer ? Slice{outer->whole, outer->start + start} : Slice{parent, start};
+}
+
 std::vector<SlotId> drain_dead_slots(c10::DeviceIndex device) {
   const std::lock_guard lock(state.mutex);
   return std::exchange(state.devices.at(device).dead, {});

@@ -1,6 +1,9 @@
 #include "storage.h"
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/native/ResizeCommon.h>
+#include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/resize_cpu_dispatch.h>
 #include <ATen/ops/set_cpu_dispatch.h>
 #include <c10/core/DeviceGuard.h>
@@ -19,18 +22,39 @@ c10::Device checked_device(std::optional<at::Device> device, std::optional<bool>
   return device.value_or(c10::Device(kXlite));
 }
 
+bool fills_new_memory() {
+  const auto& context = at::globalContext();
+  return context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory() &&
+         !Unfilled::is_active();
+}
+
+at::Tensor filled_if_asked(at::Tensor tensor) {
+  if (fills_new_memory()) at::native::fill_empty_deterministic_(tensor);
+  return tensor;
+}
+
 at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
                  std::optional<at::Layout>, std::optional<at::Device> device,
                  std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
   const c10::DeviceGuard guard(checked_device(device, pin_memory));
-  return at::detail::empty_generic(sizes, allocator(), kKeys, c10::dtype_or_default(dtype), format);
+  return filled_if_asked(
+      at::detail::empty_generic(sizes, allocator(), kKeys, c10::dtype_or_default(dtype), format));
 }
 
 at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
                          std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
                          std::optional<at::Device> device, std::optional<bool> pin_memory) {
-  return allocate(sizes, strides, c10::dtype_or_default(dtype),
-                  checked_device(device, pin_memory).index());
+  return filled_if_asked(allocate(sizes, strides, c10::dtype_or_default(dtype),
+                                  checked_device(device, pin_memory).index()));
+}
+
+// An upload goes straight into a slot only if no pending op touches that.
+at::Tensor to_copy(const at::Tensor& self, std::optional<at::ScalarType> dtype,
+                   std::optional<at::Layout> layout, std::optional<at::Device> device,
+                   std::optional<bool> pin_memory, bool non_blocking,
+                   std::optional<at::MemoryFormat> format) {
+  const Unfilled unfilled;
+  return at::native::_to_copy(self, dtype, layout, device, pin_memory, non_blocking, format);
 }
 
 // Forward-mode differentiation makes these. A slot that was never written holds zeros.
@@ -47,6 +71,25 @@ at::Tensor bytes_of(const c10::Storage& storage, size_t count) {
                                                         caffe2::TypeMeta::Make<uint8_t>());
   bytes.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(count)});
   return bytes;
+}
+
+// A new storage of this size, with a recorded copy of the bytes that both hold.
+c10::Storage copy_of(const c10::Storage& storage, size_t nbytes) {
+  const c10::DeviceGuard guard(storage.device());
+  c10::Storage fresh(c10::Storage::use_byte_size_t(), nbytes, allocator(), /*resizable=*/true);
+  if (const auto kept = std::min(nbytes, storage.nbytes()); kept > 0) {
+    bytes_of(fresh, kept).copy_(bytes_of(storage, kept));
+  }
+  return fresh;
+}
+
+// A recorded copy is lazy already. PyTorch's own would watch for a write through the address.
+at::Tensor lazy_clone(const at::Tensor& self) {
+  auto clone = at::detail::make_tensor<c10::TensorImpl>(
+      copy_of(self.storage(), self.storage().nbytes()), self.key_set(), self.dtype());
+  clone.unsafeGetTensorImpl()->set_sizes_and_strides(self.sizes(), self.strides(),
+                                                     self.storage_offset());
+  return clone;
 }
 
 // ATen's own resize_ and set_ only change metadata once the storage is large enough.
@@ -66,17 +109,26 @@ void grow(const c10::Storage& storage, size_t itemsize, int64_t offset, at::IntA
 
 const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef sizes,
                          std::optional<at::MemoryFormat> format) {
+  const auto old_nbytes = static_cast<int64_t>(self.storage().nbytes());
   if (self.sizes() != sizes || format.has_value()) {
     grow(self.storage(), self.itemsize(), self.storage_offset(), sizes);
   } else {
     grow(self.storage(), self.itemsize(), self.storage_offset(), sizes, self.strides());
   }
-  return at::cpu::resize_(self, sizes, format);
+  at::cpu::resize_(self, sizes, format);
+  return fills_new_memory() ? at::native::fill_resize_deterministic_(self, old_nbytes) : self;
 }
 
 at::Tensor& set_layout(at::Tensor& self, at::Storage storage, int64_t offset, at::IntArrayRef sizes,
                        at::IntArrayRef strides) {
   grow(storage, self.itemsize(), offset, sizes, strides);
+  // A slice of a storage has no slot, so the tensor views those bytes of the whole.
+  if (auto slice = slice_of(storage); slice && offset >= 0) {
+    TORCH_CHECK(slice->start % self.itemsize() == 0, "xlite cannot view ", self.dtype(),
+                " in a slice that starts at byte ", slice->start, " of its storage");
+    offset += static_cast<int64_t>(slice->start / self.itemsize());
+    storage = std::move(slice->whole);
+  }
   return at::cpu::set_(self, std::move(storage), offset, sizes, strides);
 }
 
@@ -109,6 +161,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty.memory_format", TORCH_FN(empty));
   m.impl("empty_strided", TORCH_FN(empty_strided));
   m.impl("_efficientzerotensor", TORCH_FN(zero_tensor));
+  m.impl("_to_copy", TORCH_FN(to_copy));
+  m.impl("_lazy_clone", TORCH_FN(lazy_clone));
   m.impl("resize_", TORCH_FN(resize));
   m.impl("set_", TORCH_FN(set_empty));
   m.impl("set_.source_Storage", TORCH_FN(set_storage));
@@ -130,12 +184,7 @@ at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarTy
 void resize_storage(const c10::Storage& storage, size_t nbytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   if (nbytes == storage.nbytes()) return;
-  const c10::DeviceGuard guard(storage.device());
-  const c10::Storage fresh(c10::Storage::use_byte_size_t(), nbytes, allocator());
-  if (const auto kept = std::min(nbytes, storage.nbytes()); kept > 0) {
-    bytes_of(fresh, kept).copy_(bytes_of(storage, kept));
-  }
-  storage.set_data_ptr_noswap(std::move(fresh.mutable_data_ptr()));
+  storage.set_data_ptr_noswap(std::move(copy_of(storage, nbytes).mutable_data_ptr()));
   storage.set_nbytes(nbytes);
 }
 

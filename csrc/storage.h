@@ -5,6 +5,17 @@
 
 namespace xlite {
 
+// Deterministic mode fills new memory, with an op on the tape. This keeps it from doing so on this
+// thread, for tensors that get their value in another way, which that op would come after.
+class Unfilled {
+  static inline thread_local int depth_ = 0;
+
+ public:
+  Unfilled() { ++depth_; }
+  ~Unfilled() { --depth_; }
+  static bool is_active() { return depth_ > 0; }
+};
+
 at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
                     c10::DeviceIndex device);
 

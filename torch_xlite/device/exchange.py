@@ -41,7 +41,9 @@ def from_jax(array: jax.Array) -> torch.Tensor:
     dtype = torch_dtype(array.dtype)
     places = [{device} for device in jax.local_devices()]
     index = places.index(array.devices()) if array.devices() in places else current_device()
-    tensor = torch.empty(array.shape, dtype=dtype, device=torch.device("xlite", index))
+    place = torch.device("xlite", index)
+    # Or deterministic mode would record a fill, which would overwrite the array.
+    tensor = _C.call_cleanly(lambda: torch.empty(array.shape, dtype=dtype, device=place))
     tape = tapes[index]
     if array.size:
         with tape.device.settings():
