@@ -3,6 +3,9 @@
 PyTorch's composites call several ops for every time step, and that tape takes minutes to compile.
 Those that pad packed sequences make another tape for each set of lengths. Both are differentiated
 through their parts, so they have to be replaced above autograd.
+
+Transforms and tracers get plain ops instead, which they know and which any device can run. So do
+those that meet a single cell, for which PyTorch would call an op that only accelerators have.
 """
 
 import functools
@@ -12,7 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._decomp import decomposition_table
+from torch._decomp import decomposition_table, decompositions
 from torch.autograd import forward_ad
 
 from torch_xlite.lowering.rules.recurrent_cells import CELLS
@@ -27,6 +30,8 @@ def install() -> None:
     kernels: dict[OpOverload, Any] = {
         aten._pad_packed_sequence.default: _pad_packed,
         aten._pack_padded_sequence_backward.default: _pack_backward,
+        aten.lstm_cell.default: _lstm_cell,
+        aten.gru_cell.default: _gru_cell,
     }
     for kind in CELLS:
         forms = getattr(aten, kind)
@@ -37,11 +42,48 @@ def install() -> None:
             _library.impl(op, kernel, key)
 
 
+def _needs_plain_ops() -> bool:
+    """Whether a transform or a tracer sees the ops that are called now."""
+    modes = torch._C._TorchDispatchModeKey
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+        or any(torch._C._get_dispatch_mode(mode) for mode in (modes.PROXY, modes.FAKE))
+    )
+
+
 def _serve(op: OpOverload, function: Any, kind: str, *arguments: Any) -> Any:
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    if transformed or not arguments[0].is_floating_point():
-        return decomposition_table[op](*arguments)  # Unrolled, in ops that support all of these.
+    if _needs_plain_ops() or not arguments[0].is_floating_point():
+        return decomposition_table[op](*arguments)  # Unrolled.
     return function(kind, *arguments)
+
+
+def _lstm_cell(
+    x: Tensor,
+    state: Sequence[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    if not _needs_plain_ops():
+        return aten.lstm_cell.default.decompose(x, state, w_ih, w_hh, b_ih, b_hh)
+    hidden, cell = state
+    return decompositions.lstm_cell(F.linear(x, w_ih, b_ih), hidden, cell, w_hh, b_hh, None, 1)
+
+
+def _gru_cell(
+    x: Tensor,
+    hidden: Tensor,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Tensor:
+    if not _needs_plain_ops():
+        return aten.gru_cell.default.decompose(x, hidden, w_ih, w_hh, b_ih, b_hh)
+    return decompositions.gru_cell_data(x, hidden, w_ih, b_ih, w_hh, b_hh)
 
 
 def _padded(kind: str, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:

@@ -18,7 +18,7 @@ from torch_xlite.lowering.channels import channel_sum, channels_last, channels_s
 from torch_xlite.lowering.inference import by_two_samples
 from torch_xlite.lowering.library import Cut
 from torch_xlite.lowering.promotion import widen
-from torch_xlite.lowering.registry import decomposes, lowers
+from torch_xlite.lowering.registry import lowers
 from torch_xlite.lowering.windows import Ints, Windows
 from torch_xlite.runtime.dtypes import Spec
 
@@ -41,7 +41,8 @@ class _Options(NamedTuple):
     groups: int
 
 
-@lowers(aten.convolution, infer=by_two_samples(0))
+# `convolution` keeps PyTorch's kernel, whose call of this op is all that `torch.jit.trace` records.
+@lowers(aten._convolution, infer=by_two_samples(0))
 def convolution(
     x: Array,
     weight: Array,
@@ -52,7 +53,7 @@ def convolution(
     transposed: bool,
     output_padding: Ints,
     groups: int,
-    *,
+    *_cudnn_flags: bool,
     out: Spec,
 ) -> Array:
     options = _Options(stride, padding, dilation, transposed, output_padding, groups)
@@ -90,12 +91,6 @@ def convolution_backward(
         y, pull = jax.vjp(lambda x, weight: _convolve(x, weight, grad.shape, options), x, weight)
         grad_x, grad_weight = pull(grad.astype(y.dtype))
     return channels_second(grad_x), jnp.moveaxis(grad_weight, -1, 1), grad_bias
-
-
-@decomposes(aten._convolution)
-def traced_convolution(*arguments: Any) -> torch.Tensor:
-    """What `torch.jit.trace` records. Its last arguments are cuDNN's flags."""
-    return aten.convolution(*arguments[:9])
 
 
 def _is_product(weight: Array, shape: Ints, options: _Options) -> bool:
