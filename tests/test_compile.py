@@ -42,9 +42,15 @@ class TestCompile(TestCase):
     def test_a_graph_that_only_creates_tensors(self, device):
         self.assertEqual(torch.compile(lambda: torch.ones(2, device=device) + 1)().tolist(), [2, 2])
 
+    def test_inductor_asked_for_by_name(self, device):
+        function = torch._dynamo.optimize("inductor")(lambda x: x.sin() + 1)
+        self.assertEqual(function(sample(2).to(device)).cpu(), sample(2).sin() + 1)
+
     def test_cpu_graphs_still_go_to_inductor(self, device):
         with mock.patch("torch._inductor.compile_fx.compile_fx", return_value=lambda x: ["theirs"]):
             self.assertEqual(torch.compile(lambda x: x + 1)(sample(2)), "theirs")
+            by_name = torch._dynamo.optimize("inductor")(lambda x: x + 2)
+            self.assertEqual(by_name(sample(2)), "theirs")
 
     def test_dynamic_shapes_mutation_and_checkpoints(self, device):
         def function(x, total):
@@ -190,6 +196,13 @@ class TestTransforms(TestCase):
             return torch.func.jvp(function, (x,), (tangent,)), torch.func.hessian(function)(x)
 
         self.assertMatchesCpu(run, device, sample(3), sample(3, seed=1))
+
+    @parametrize("cell", [nn.LSTMCell, nn.GRUCell], name_fn=lambda cell: cell.__name__)
+    def test_forward_mode_through_a_recurrent_cell(self, device, cell):
+        def derivative(x):
+            return torch.func.jvp(filled(cell(3, 2)).to(x.device), (x,), (x,))
+
+        self.assertMatchesCpu(derivative, device, sample(2, 3))
 
     def test_custom_functions_and_ops(self, device):
         def run(x):

@@ -173,7 +173,8 @@ class TestCallJaxOpByOp(TestCase):
 class TestDLPack(TestCase):
     def test_no_address_is_given_out(self, device):
         x = sample(3).to(device)
-        for export in (torch.from_dlpack, np.from_dlpack, torch.to_dlpack, torch.Tensor.__dlpack__):
+        public = torch.from_dlpack, np.from_dlpack, torch.to_dlpack, torch.Tensor.__dlpack__
+        for export in (*public, torch._C._to_dlpack, torch._C._to_dlpack_versioned):
             with self.assertRaisesRegex(BufferError, "torch.xlite.to_jax"):
                 export(x)
         with self.assertRaisesRegex(BufferError, "no memory to share"):

@@ -26,18 +26,19 @@ def install() -> None:
         return locate(tensor)
 
     tensor_class.__dlpack_device__ = device_of
-    tensor_class.__dlpack__ = _guarded(tensor_class.__dlpack__)
-    torch.to_dlpack = dlpack.to_dlpack = _guarded(dlpack.to_dlpack)
+    for name in ("_to_dlpack", "_to_dlpack_versioned"):  # `Tensor.__dlpack__` ends in these.
+        setattr(torch._C, name, _guarded(getattr(torch._C, name)))
+    torch.to_dlpack = dlpack.to_dlpack = torch._C._to_dlpack
 
 
 def _guarded(export: Any) -> Any:
     @functools.wraps(export)
-    def guarded(tensor: torch.Tensor, **options: Any) -> Any:
-        if isinstance(tensor, torch.Tensor) and on_device(tensor):
+    def guarded(data: torch.Tensor, **options: Any) -> Any:
+        if isinstance(data, torch.Tensor) and on_device(data):
             to_host = options.get("dl_device") == (dlpack.DLDeviceType.kDLCPU, 0)
             if not to_host or options.get("copy") is False:
                 raise BufferError(_REFUSAL)
-            tensor = tensor.cpu()
-        return export(tensor, **options)
+            data = data.cpu()
+        return export(data, **options)
 
     return guarded

@@ -1,6 +1,7 @@
 """torch.compile. A captured graph runs its ops onto the tape, where XLA fuses them like any."""
 
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -57,17 +58,23 @@ def _register() -> None:
 
 def _divert_inductor() -> None:
     """Give us the graphs with xlite tensors, for which Inductor cannot write kernels."""
-    wrapper: Any = torch._TorchCompileInductorWrapper
-    inductor: Callable[..., Any] = wrapper.__call__
+    wrapper: Any = torch._TorchCompileInductorWrapper  # For `torch.compile`.
+    wrapper.__call__ = _diverted(wrapper.__call__)
+    importlib.import_module("torch._dynamo.backends.inductor")
+    by_name = torch._dynamo.backends.registry._COMPILER_FNS  # For `torch._dynamo.optimize`.
+    by_name["inductor"] = _diverted(by_name["inductor"])
 
+
+def _diverted(inductor: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(inductor)
-    def choose(self: Any, graph: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    def choose(*args: Any, **options: Any) -> Any:
+        graph, inputs = args[-2:]
         examples = [node.meta.get("example_value") for node in graph.graph.nodes]
         if any(map(on_device, tensors(pytree.tree_leaves([inputs, examples])))):
             return compile_graph(graph, inputs)
-        return inductor(self, graph, inputs, **options)
+        return inductor(*args, **options)
 
-    wrapper.__call__ = choose
+    return choose
 
 
 def _code_in(item: Any, module: str) -> Iterator[CodeType]:
