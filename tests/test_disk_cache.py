@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import jax
 import torch
 from support import TestCase, forget_programs, instantiate, run_script
 
@@ -70,6 +71,25 @@ class TestDiskCache(TestCase):
         (second,) = set(self.folder.iterdir()) - {first}
         shutil.copy(first, second)
         self.assertEqual(self.start(device, size=4), (1, 0))
+
+    def test_less_optimized_programs_are_kept_apart(self, device):
+        for name, value in [
+            ("jax_disable_most_optimizations", True),
+            ("jax_optimization_level", "O0"),
+        ]:
+            before = jax.config.values[name]
+            jax.config.update(name, value)
+            try:
+                self.assertEqual(self.start(device), (1, 0))
+            finally:
+                jax.config.update(name, before)
+        self.assertEqual(self.start(device), (1, 0))
+
+    def test_programs_for_other_cores_are_kept_apart(self, device):
+        self.start(device)
+        with mock.patch("os.sched_getaffinity", return_value=os.sched_getaffinity(0) | {4096}):
+            self.assertEqual(self.start(device), (1, 0))
+        self.assertEqual(self.start(device), (0, 1))
 
     def test_another_version_or_processor_does_not_load_it(self, device):
         self.start(device)

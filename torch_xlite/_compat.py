@@ -80,6 +80,17 @@ def hardware_fingerprint(device: Any) -> str:
     return f"{device.id} {device.device_kind} {device.client.platform_version} {topology}"
 
 
+def optimization_settings() -> list[Any]:
+    """The user's settings that JAX passes on to XLA's compiler, as this thread sees them."""
+    names = (
+        *("disable_most_optimizations", "enable_remat_opt_pass", "xla_profile_version"),
+        *("optimization_level", "exec_time_optimization_effort"),
+        *("memory_fitting_level", "memory_fitting_effort"),
+    )
+    values = jax.config.values
+    return [values.get(f"jax_{name}") for name in names]
+
+
 def deserialize(code: bytes, device: Any) -> Any:
     """The executable that `serialize` gave these bytes for."""
     if b"lapack_" in code:

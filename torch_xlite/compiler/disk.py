@@ -27,6 +27,7 @@ MAX_BYTES = 1 << 30
 MAX_FILES = 2048
 
 _SUFFIX = ".xlite"  # Nothing else in the folder is ever deleted.
+_XLA_VARIABLES = "XLA_FLAGS", "PJRT_NPROC", "NPROC"  # The last two size its pool of threads.
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -77,6 +78,7 @@ def _path(graph: Graph, device: Device) -> Path | None:
     if not folder or not all(signature.portable for signature in graph.signatures):
         return None
     key = hashlib.sha256(_environment(device))
+    key.update(repr((_compat.optimization_settings(), _cores())).encode())
     key.update(b"".join([signature.digest for signature in graph.signatures]))
     key.update(repr((graph.slots, graph.dead)).encode())
     stored = {value: repr(value) for value in set(graph.stored)}
@@ -86,13 +88,19 @@ def _path(graph: Graph, device: Device) -> Path | None:
 
 @functools.cache
 def _environment(device: Device) -> bytes:
-    """A digest of all that a program depends on, apart from its graph."""
+    """A digest of what a program depends on and a process cannot change."""
     versions = torch.__version__, jax.__version__, jaxlib.__version__
-    hardware = _compat.hardware_fingerprint(device.jax), os.cpu_count()
-    digest = hashlib.sha256(repr((versions, hardware, os.environ.get("XLA_FLAGS"))).encode())
+    hardware = _compat.hardware_fingerprint(device.jax), os.cpu_count(), _cores()
+    variables = [os.environ.get(name) for name in _XLA_VARIABLES]
+    digest = hashlib.sha256(repr((versions, hardware, variables)).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.digest()
+
+
+def _cores() -> int:
+    """Rules cut their work for the cores that we may use now, and XLA for those at its start."""
+    return len(os.sched_getaffinity(0))
 
 
 def _digest(path: Path, payload: bytes) -> bytes:
