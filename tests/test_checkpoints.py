@@ -108,6 +108,13 @@ class TestCheckpoints(TestCase):
             part.load_state_dict(state)
         self.assertEqual(step(*second), expected, rtol=0, atol=0)
 
+    def test_safetensors_loads_onto_the_device(self, device):
+        with tempfile.NamedTemporaryFile() as file:
+            safetensors.torch.save_file({"x": sample(2, 3)}, file.name)
+            for place in ("cpu", device, torch.device("xlite:1")):
+                loaded = safetensors.torch.load_file(file.name, device=place)["x"]
+                self.assertEqual((loaded.device, loaded.cpu()), (torch.device(place), sample(2, 3)))
+
     def test_safetensors_finds_exactly_the_shared_weights(self, device):
         def tied():
             model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(3)))

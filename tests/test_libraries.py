@@ -1,4 +1,4 @@
-"""Transformers, Accelerate and Lightning, on tiny models that need no download."""
+"""Transformers, Accelerate, PEFT and Lightning, on tiny models that need no download."""
 
 import os
 import tempfile
@@ -93,6 +93,62 @@ class TestTransformers(InFolder):
         self.assertEqual(actual, train(use_cpu=True))
 
 
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return {"loss": nn.functional.dropout(super().forward(x)).square().mean()}
+
+
+class TestResuming(InFolder):
+    def setUp(self):
+        import accelerate
+
+        super().setUp()
+        self.addCleanup(accelerate.state.AcceleratorState._reset_state, True)
+
+    def train(self, device, checkpoint=None):
+        import transformers
+
+        options = {"max_steps": 2, "save_steps": 1, "learning_rate": 0.1, "optim": "sgd"}
+        arguments = transformers.TrainingArguments(self.folder, disable_tqdm=True, **options)
+        model, data = filled(Noisy(8, 8)).to(device), [{"x": torch.ones(8)}] * 16
+        transformers.Trainer(model, arguments, train_dataset=data).train(checkpoint)
+        self.assertEqual(model.weight.device, torch.device(device))
+        return model.weight
+
+    def test_trainer_stays_on_the_models_device_and_draws_the_same(self, device):
+        for place in (device, "cpu"):
+            whole = self.train(place)
+            self.assertEqual(
+                self.train(place, f"{self.folder}/checkpoint-1"), whole, rtol=0, atol=0
+            )
+
+    def test_accelerate_restores_the_generator(self, device):
+        import accelerate
+
+        accelerator = accelerate.Accelerator()
+        accelerator.prepare(nn.Linear(2, 2))
+        accelerator.save_state(self.folder)
+        first = torch.rand(4, device=device)
+        accelerator.load_state(self.folder)
+        self.assertEqual(torch.rand(4, device=device), first, rtol=0, atol=0)
+
+
+class TestPeft(InFolder):
+    def test_an_adapter_loads_where_its_model_is(self, device):
+        import peft
+
+        def base():
+            return filled(nn.Sequential(nn.Linear(4, 4)))
+
+        config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+        (adapted := peft.get_peft_model(base(), config)).save_pretrained(self.folder)
+        self.assertTrue(all(x.is_cpu for x in peft.load_peft_weights(self.folder).values()))
+        for place, options in (("cpu", {}), (device, {}), (device, {"torch_device": device})):
+            loaded = peft.PeftModel.from_pretrained(base().to(place), self.folder, **options)
+            self.assertEqual({p.device for p in loaded.parameters()}, {torch.device(place)})
+            self.assertEqual(loaded(sample(2, 4).to(place)).cpu(), adapted(sample(2, 4)))
+
+
 def regression():
     return filled(nn.Linear(3, 1)), DataLoader(sample(6, 3), batch_size=2)
 
@@ -157,3 +213,5 @@ class TestTrainingLoops(InFolder):
 
 instantiate(TestTransformers, globals())
 instantiate(TestTrainingLoops, globals())
+instantiate(TestResuming, globals())
+instantiate(TestPeft, globals())

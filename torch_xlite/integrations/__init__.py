@@ -1,15 +1,20 @@
 """Ties to other parts of PyTorch and to JAX."""
 
 from torch_xlite.integrations import (
+    data_parallel,
     distributed,
     dlpack,
     dynamo,
+    flex_attention,
     huggingface,
+    peft,
     refusals,
     rng_prims,
     rnn,
+    safetensors,
     serialization,
     sync_batch_norm,
+    trainer,
     transformer,
 )
 
@@ -24,5 +29,10 @@ def install() -> None:
     dynamo.install()
     distributed.install()
     sync_batch_norm.install()
+    data_parallel.install()
+    flex_attention.install()
     serialization.install()
+    safetensors.install()
     huggingface.install()
+    trainer.install()
+    peft.install()
