@@ -87,7 +87,7 @@ class Op(Planner):
             if parameter.name
         ]
         bounds = tuple(rule.bounds(*given)) if rule.bounds else ()
-        random, host = rule.asks_for("rng"), rule.host if self.op in registry.rules else None
+        random, host = rule.asks_for("rng"), self._host(rule, common, draft.outs)
         return draft.plan(
             draft.description(common),
             lambda: functools.partial(rule.apply, self.taken, common, draft.outs),
@@ -95,6 +95,20 @@ class Op(Planner):
             random,
             host if host or random else schemas.cpu_kernel(self.op),
         )
+
+    def _host(self, rule: Rule, common: Any, outs: tuple[Any, ...]) -> Any:
+        """The rule's `host`, in the in-place or `out=` form if the op is one."""
+        op, host = self.op, rule.host
+        if host is None or not (rule.host_if is None or rule.host_if(common or outs[0].dtype)):
+            return None
+
+        def writing(*args: Any, **kwargs: Any) -> Any:
+            keywords = op._schema.arguments[len(args) :]
+            arguments = (*args, *(kwargs.pop(a.name) if a.is_out else None for a in keywords))
+            returns = deliver(op, arguments, schemas.as_returns(op, host(*args, **kwargs)))
+            return returns[0] if len(returns) == 1 else returns
+
+        return host if op in registry.rules else writing
 
     def _strangers(self, call: Call) -> list[int]:
         """The arguments to move to the call's device first. Raises for those that may not move."""

@@ -89,6 +89,8 @@ class Rule:
     host: Callable[..., Any] | None = None
     """Takes the op's arguments as CPU tensors, and a random op's `rng` too. For
     tapes that run op by op, where the op has no CPU kernel that gives the rule's answer."""
+    host_if: Callable[[np.dtype], bool] | None = None
+    """Whether `host` is needed, given the common dtype or else that of the first result."""
     when: Callable[..., bool] | None = None
     """Takes the op's inputs as torch tensors. If false, the op is treated as having no rule."""
 
