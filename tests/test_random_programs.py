@@ -1,4 +1,8 @@
-"""Random programs of views and writes give the CPU's bytes, strides and aliasing in every tier."""
+"""Random programs of views and writes give the CPU's bytes, strides and aliasing in every tier.
+
+They hold small whole numbers, so they say nothing of rounding: test_random_computations.py does.
+Op by op, ATen computes on both sides, which tests the tape and the layouts but not XLA.
+"""
 
 import os
 
@@ -123,15 +127,14 @@ def test_loaded_from_disk(monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("tier", "programs", "side"),
-    [
-        (op_by_op, 14_000, SMALL),
-        (op_by_op, 4_000, LARGE),
-        (torch.xlite.strict, 1_200, SMALL),
-        (torch.xlite.strict, 800, LARGE),
-    ],
-)
-def test_twenty_thousand_programs(tier, programs, side):
-    with tier():
+@pytest.mark.parametrize(("programs", "side"), [(1_200, SMALL), (800, LARGE)])
+def test_many_programs_through_xla(programs, side):
+    with torch.xlite.strict():
+        run_with_variants(range(1000, 1000 + programs // 2), side)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("programs", "side"), [(14_000, SMALL), (4_000, LARGE)])
+def test_many_programs_op_by_op(programs, side):
+    with op_by_op():
         run_with_variants(range(1000, 1000 + programs // 2), side)
