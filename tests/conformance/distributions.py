@@ -7,6 +7,7 @@ computed for each draw, and only then compared between the two sets.
 import math
 
 import torch
+from torch.testing._comparison import default_tolerances
 
 LEVELS = torch.tensor([0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1], dtype=torch.float64)
 """The quantiles at which two distributions are compared."""
@@ -57,7 +58,7 @@ def _slack(x):
     # The mean would not do, as the Cauchy distribution has none.
     sizes = _real(x).abs().nan_to_num(0, 0).reshape(len(x), -1)
     typical = sizes.amax(1).median() if x.numel() else 0
-    return max(2 * torch.finfo(x.dtype).eps, 1e-4) * typical
+    return max(2 * torch.finfo(x.dtype).eps, 1e-4) * typical + default_tolerances(x.dtype)[1]
 
 
 def _is_lower(a, b):

@@ -72,10 +72,11 @@ def into_out(op, sample):
     def into(make):
         out = pytree.tree_map_only(torch.Tensor, make, like)
         call(op, sample, out=out)
-        for tensor, value in zip(tensors_in(out), tensors_in(like)):
-            # A few CPU kernels write as if `out` had no gaps.
-            if tensor.is_cpu and tensor.shape == value.shape:
-                tensor.copy_(value)
+        # A few CPU kernels write as if `out` had no gaps. Each `out` needs a draw of its own.
+        if all(tensor.is_cpu for tensor in tensors_in(out)):
+            for tensor, value in zip(tensors_in(out), tensors_in(call(op, sample))):
+                if tensor.shape == value.shape:
+                    tensor.copy_(value)
         return out
 
     like = call(op, sample)
