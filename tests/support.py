@@ -47,7 +47,7 @@ def forget_programs():
 def op_by_op():
     """Outside strict(), run every tape as one whose shapes never settle."""
     forget_programs()
-    with mock.patch.object(tiers, "COMPILE_COST", math.inf):
+    with mock.patch.multiple(tiers, COMPILE_COST=math.inf, FULL_BUDGET=math.inf):
         yield
     assert torch.xlite.metrics().interpreted > 0
 
