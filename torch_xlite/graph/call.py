@@ -121,6 +121,13 @@ def deliver(op: OpOverload, arguments: tuple[Any, ...], results: tuple[Any, ...]
     return returns
 
 
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """A meta tensor of the same layout, unless that has gaps or overlaps."""
+    like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    if like.numel() == 0 or like.untyped_storage().nbytes() == like.nbytes:
+        return like
+    return torch.empty_like(like)
+
+
 def resize_like(tensor: torch.Tensor, like: torch.Tensor) -> None:
-    strides = torch.empty_like(like, device="meta").stride()
-    tensor.resize_(like.shape).as_strided_(like.shape, strides)
+    tensor.resize_(like.shape).as_strided_(like.shape, dense(like).stride())

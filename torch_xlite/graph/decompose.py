@@ -46,7 +46,7 @@ def find_decomposition(op: OpOverload) -> tuple[OpOverload, Decomposition] | Non
 def plan_decomposition(
     call: Call, form: OpOverload, function: Callable[..., Any], returns: tuple[Any, ...] | None
 ) -> Plan:
-    """`returns` are the op's returns on placeholders, or None if their shapes depend on data."""
+    """`returns` are the op's returns on placeholders, or None if the CPU cannot tell those."""
     parameters = [
         Parameter(None if argument.is_out or argument.name == "device" else argument.name)
         for argument in call.op._schema.arguments

@@ -1,5 +1,6 @@
 """Decides how a call is served: by a rule, else by a decomposition, else by the CPU."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -14,17 +15,19 @@ from torch_xlite.graph.call import (
     Plan,
     Planner,
     deliver,
+    dense,
     map_tensors,
     on_device,
     resize_like,
     tensors,
 )
+from torch_xlite.graph.cuda_dtypes import find_substitute
 from torch_xlite.graph.decompose import find_decomposition, plan_decomposition
 from torch_xlite.graph.fallback import plan_fallback
 from torch_xlite.graph.host import probe
 from torch_xlite.graph.signatures import Draft, operands_of
 from torch_xlite.lowering import registry, rules, schemas  # noqa: F401  Registers the rules.
-from torch_xlite.lowering.promotion import common_dtype
+from torch_xlite.lowering.promotion import Promote, common_dtype
 from torch_xlite.lowering.registry import Role, Rule
 from torch_xlite.lowering.schemas import OpOverload
 
@@ -59,10 +62,19 @@ class Op(Planner):
         if strangers := self._strangers(call):
             return Plan(functools.partial(_move_and_retry, self.op, call.device, strangers))
 
+        try:
+            return self._plan_as_on_cpu(call)
+        except RuntimeError as refusal:
+            if (substitute := find_substitute(call, refusal)) is None:
+                raise
+        return plan_decomposition(call, schemas.functional(self.op), substitute, None)
+
+    def _plan_as_on_cpu(self, call: Call) -> Plan:
         rule = self.rule
         if rule is not None and rule.accepts(self.op, call.arguments):
             after, returns = self._probe(call, rule.infer)
-            return _plan_resize(call, after) or self._plan_rule(call, rule, returns)
+            first = _plan_resize(call, after) or _plan_cast(call, rule)
+            return first or self._plan_rule(call, rule, returns)
         if (found := find_decomposition(self.op)) is None:
             return plan_fallback(call)
         form, decomposition = found
@@ -177,7 +189,7 @@ def _plan_resize(call: Call, after: list[Any]) -> Plan | None:
     """If the op resizes an argument, a plan that does so and calls the op again."""
     pairs = list(zip(tensors(call.arguments), tensors(after)))
     resized = {
-        index: torch.empty_like(new, device="meta")
+        index: dense(new)
         for index, (old, new) in enumerate(pairs)
         if on_device(old) and old.shape != new.shape
     }
@@ -186,7 +198,7 @@ def _plan_resize(call: Call, after: list[Any]) -> Plan | None:
     op, functional = call.op, schemas.functional(call.op)
     if functional is not op and not any(declared.is_out for declared in op._schema.arguments):
         # A few in-place forms grow `self`, and must read it before they do.
-        return Plan(lambda arguments: deliver(op, arguments, schemas.call(functional, arguments)))
+        return _plan_functional(op)
 
     def resize_and_retry(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         found = tensors(arguments)
@@ -196,6 +208,31 @@ def _plan_resize(call: Call, after: list[Any]) -> Plan | None:
 
     # PyTorch warns each time that it resizes a tensor with elements, and the probe is what warns.
     return Plan(resize_and_retry, lasting=all(pairs[index][0].numel() == 0 for index in resized))
+
+
+def _plan_cast(call: Call, rule: Rule) -> Plan | None:
+    """If an elementwise result has a dtype of its own, a plan that rounds to that before `out=`."""
+    op, functional = call.op, schemas.functional(call.op)
+    inputs, outs = schemas.without_outs(op, call.arguments)
+    promotes = rule.promote in (Promote.COMMON, Promote.FLOAT)
+    elementwise = promotes or torch.Tag.pointwise in functional.tags
+    if functional is op or len(outs) != 1 or not elementwise:
+        return None
+    dtype = outs[0].dtype
+    if dtype.is_floating_point and all(tensor.dtype == dtype for tensor in tensors(inputs)):
+        return None
+    _, (result,) = probe(dataclasses.replace(call, op=functional, arguments=inputs), rule.infer)
+    return None if result.dtype == dtype else _plan_functional(op)
+
+
+def _plan_functional(op: OpOverload) -> Plan:
+    """A plan that calls the op's functional form, and copies the results."""
+
+    def call_and_deliver(arguments: tuple[Any, ...]) -> list[Any]:
+        inputs, _ = schemas.without_outs(op, arguments)
+        return deliver(op, arguments, schemas.call(schemas.functional(op), inputs))
+
+    return Plan(call_and_deliver)
 
 
 def _move_and_retry(

@@ -14,9 +14,9 @@ import torch
 
 from torch_xlite import _C
 from torch_xlite.compiler.layout import Layout
-from torch_xlite.graph.call import Call, Plan, Planner, on_device, tensors
+from torch_xlite.graph.call import Call, Plan, Planner, dense, on_device, tensors
 from torch_xlite.graph.host import probe, span
-from torch_xlite.graph.signatures import Draft, dense, operands_of
+from torch_xlite.graph.signatures import Draft, operands_of
 from torch_xlite.lowering import registry, schemas
 from torch_xlite.lowering.promotion import common_dtype
 from torch_xlite.lowering.schemas import OpOverload

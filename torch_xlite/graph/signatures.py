@@ -10,7 +10,16 @@ import torch
 from torch_xlite import _C
 from torch_xlite.compiler.layout import Layout
 from torch_xlite.compiler.signature import Number, Operand, Signature, Unread
-from torch_xlite.graph.call import Call, Plan, leaves, map_tensors, on_device, targets, tensors
+from torch_xlite.graph.call import (
+    Call,
+    Plan,
+    dense,
+    leaves,
+    map_tensors,
+    on_device,
+    targets,
+    tensors,
+)
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.registry import Parameter, Role
@@ -116,14 +125,6 @@ def operands_of(call: Call, parameters: Sequence[Parameter]) -> list[Any]:
     """The tensors and numbers that decide the common dtype."""
     chosen = [value for p, value in zip(parameters, call.arguments) if p.role is Role.OPERAND]
     return [leaf for leaf in leaves(unwrapped(chosen)) if leaf is not None]
-
-
-def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """A meta tensor of the same layout, unless that has gaps or overlaps."""
-    like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-    if like.numel() == 0 or like.untyped_storage().nbytes() == like.nbytes:
-        return like
-    return torch.empty_like(like)
 
 
 def _as_taken(parameter: Parameter, argument: Any) -> Any:

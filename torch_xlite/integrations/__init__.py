@@ -6,6 +6,7 @@ from torch_xlite.integrations import (
     dlpack,
     dynamo,
     flex_attention,
+    half_fft,
     huggingface,
     peft,
     refusals,
@@ -24,6 +25,7 @@ def install() -> None:
     rng_prims.install()
     refusals.install()
     rnn.install()
+    half_fft.install()
     transformer.install()
     dlpack.install()
     dynamo.install()

@@ -57,6 +57,12 @@ def split(op: OpOverload, values: Sequence[Any]) -> tuple[list[Any], dict[str, A
     )
 
 
+def without_outs(op: OpOverload, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """The values of the op's inputs, and those of its `out=` arguments."""
+    count = sum(not argument.is_out for argument in op._schema.arguments)
+    return tuple(values[:count]), list(values[count:])
+
+
 def call(op: OpOverload, values: Sequence[Any], function: Any = None) -> tuple[Any, ...]:
     """Call the op, or a function in its place, and give one value for each of its returns."""
     args, kwargs = split(op, values)

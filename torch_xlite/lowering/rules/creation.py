@@ -22,15 +22,20 @@ def zero(target: Spec) -> Array:
     return jnp.zeros(*target)
 
 
+def _places(out: Spec, dtype: np.dtype) -> Array:
+    """A range fills an `out=` of any shape that has room for exactly its elements."""
+    return lax.iota(dtype, out.size).reshape(out.shape)
+
+
 @lowers(aten.arange.start_step, aten.arange.start, aten.range.step)
 def arange(start: Keyed, end: Keyed, step: Keyed | int = 1, *, out: Spec) -> Array:
     wide = np.dtype(np.float64 if is_inexact(out.dtype) else np.int64)
-    return convert(start, wide) + convert(jnp.asarray(step), wide) * lax.iota(wide, out.size)
+    return convert(start, wide) + convert(jnp.asarray(step), wide) * _places(out, wide)
 
 
 @lowers(aten.arange.default)
 def arange_to(end: Keyed, *, out: Spec) -> Array:
-    return lax.iota(np.int64, out.size)
+    return _places(out, np.dtype(np.int64))
 
 
 @lowers(aten.eye.default, aten.eye.m)
@@ -60,11 +65,11 @@ _FORMS = ("default", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 @lowers(*(getattr(aten.linspace, form) for form in _FORMS))
 def linspace(start: Raw, end: Raw, steps: int, *, out: Spec) -> Array:
     start, end = _endpoints(start, end, out.dtype)
-    return spaced(start, end, steps)
+    return spaced(start, end, steps).reshape(out.shape)
 
 
 @lowers(*(getattr(aten.logspace, form) for form in _FORMS))
 def logspace(start: Raw, end: Raw, steps: int, base: Raw, *, out: Spec) -> Array:
     wide = np.complex128 if out.dtype.kind == "c" else np.float64
     start, end = (convert(x, wide) for x in _endpoints(start, end, out.dtype))
-    return convert(base, wide) ** spaced(start, end, steps)
+    return convert(base, wide) ** spaced(start, end, steps).reshape(out.shape)

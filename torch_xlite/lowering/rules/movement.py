@@ -7,7 +7,7 @@ import torch
 from jax import Array, lax
 
 from torch_xlite.lowering import library
-from torch_xlite.lowering.promotion import Promote, convert
+from torch_xlite.lowering.promotion import convert
 from torch_xlite.lowering.registry import Raw, lowers
 from torch_xlite.lowering.shapes import axes, axis
 from torch_xlite.runtime.dtypes import Spec
@@ -15,10 +15,11 @@ from torch_xlite.runtime.dtypes import Spec
 aten = torch.ops.aten
 
 
-@lowers(aten.cat, promote=Promote.EXACT)
-def cat(parts: Sequence[Array], dim: int, *, out: Spec) -> Array:
+@lowers(aten.cat)
+def cat(parts: Sequence[Raw], dim: int, *, out: Spec) -> Array:
     # Tensors of shape (0,) may stand among those of any shape.
-    return lax.concatenate([part for part in parts if part.size], axis(dim, out.ndim))
+    parts = [convert(part, out.dtype) for part in parts if part.size]
+    return lax.concatenate(parts, axis(dim, out.ndim))
 
 
 @lowers(aten.flip)
