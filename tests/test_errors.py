@@ -42,6 +42,29 @@ BAD_CALLS = {
 
 
 class TestErrors(TestCase):
+    def test_large_products_make_the_cpus_checks(self, device):
+        n, k = 2000, 1100
+        for op, shapes, options in [
+            (torch.addmm, [(2, 1, 1), (n, k), (k, n)], {}),
+            (torch.addmm, [(1, n, n), (n, k), (k, n)], {"beta": 0}),
+            (torch.addmm, [(k,), (n, k), (k, n)], {"beta": 0}),
+            (torch.addmm, [(n, 5), (n, k), (k, 1)], {}),
+            (torch.addmm, [(n,), (n, k), (k, n)], {"alpha": 1j}),
+            (torch.addmv, [(1, 1), (n, k), (k,)], {}),
+            (torch.addmv, [(3,), (1, n * k), (n * k,)], {}),
+            (torch.baddbmm, [(1, 1, 1, 1), (1, n, k), (1, k, n)], {}),
+            (torch.baddbmm, [(2, 1, 1), (1, n, k), (1, k, n)], {}),
+            (torch.bmm, [(1, n, k), (2, k, n)], {}),
+            (torch.mv, [(n, k), (1,)], {}),
+            (torch.mv, [(2, n, k), (k,)], {}),
+            (torch.dot, [(n, k), (n, k)], {}),
+        ]:
+            with self.assertRaises(RuntimeError) as expected:
+                op(*map(torch.empty, shapes), **options)
+            with self.assertRaises(RuntimeError) as actual:
+                op(*(torch.empty(shape, device=device) for shape in shapes), **options)
+            self.assertEqual(str(actual.exception), str(expected.exception))
+
     def assertWorks(self, device):
         self.assertEqual((torch.ones(2, device=device) + 1).tolist(), [2, 2])
 

@@ -1,5 +1,6 @@
 """Values for a rule's `infer` option: ways to find its results' layouts without doing its work."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -23,17 +24,21 @@ def by_meta(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def by_meta_if_large(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """For an op that does much work for each element, on operands of one floating dtype.
+    """For a product, whose checks ask only which of the operands' sizes are 0, 1 or equal.
 
-    Anything doubtful goes to the CPU kernel, which raises before it starts to work.
+    The Meta kernel misses errors, so the CPU's checks a miniature of the call. Anything doubtful
+    goes to the CPU kernel in full, which raises with the true sizes before it starts to work.
     """
-    tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
-    plain = all(x.dtype == tensors[0].dtype and x.is_floating_point() for x in tensors)
-    if plain and sum(x.numel() for x in tensors) > SMALL:
-        try:
+    tensors = [x for x in args if isinstance(x, torch.Tensor)]
+    sizes = sorted({0, 1, *(size for x in tensors for size in x.shape)})
+
+    def miniature(x: torch.Tensor) -> torch.Tensor:
+        return x.new_zeros([sizes.index(size) for size in x.shape])
+
+    if sum(x.numel() for x in tensors) > SMALL:
+        with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
+            op(*pytree.tree_map_only(torch.Tensor, miniature, args), **kwargs)
             return by_meta(op, *args, **kwargs)
-        except (RuntimeError, IndexError, ValueError, AssertionError):
-            pass
     return op(*args, **kwargs)
 
 
