@@ -43,6 +43,17 @@ class TestAlongRows(support.TestCase):
 
         self.assertMatchesCpu(run, device, sample(1031, 131, dtype=dtype))
 
+    def test_dtypes_that_a_kernel_lacks(self, device):
+        def run(x):
+            updated = x.clone()
+            updated[100:] = x[:-100]
+            return [y.contiguous().view(torch.uint8) for y in (x.roll(1, -1), updated)]
+
+        names = "float8_e5m2 float8_e4m3fn float8_e5m2fnuz uint16 uint64 bool complex64"
+        values = sample(1200, 1000).abs().round()
+        tensors = [values.to(getattr(torch, name)) for name in names.split()]
+        self.assertMatchesCpu(lambda *each: list(map(run, each)), device, *tensors)
+
     def test_scatter_add(self, device):
         def run(x, index):
             return x.scatter_add(-1, index, x.flip(0))

@@ -26,6 +26,9 @@ _MANY = 1 << 15
 # From this many on, a vectorized kernel gains more than is lost by ending a fusion.
 _MANY_ELEMENTS = 1 << 17
 
+# Those that csrc/library.cpp can hand to ATen, whose kernels for real numbers take them all.
+_REAL = tuple(map(np.dtype, ("u1", "i1", "i2", "i4", "i8", "f2", jnp.bfloat16, "f4", "f8")))
+
 jax.ffi.register_ffi_target(_TARGET, _C.LIBRARY_HANDLER, platform="cpu")
 
 
@@ -68,6 +71,9 @@ def call(
             words.append(int(isinstance(argument, Cut)))
         else:
             words += [-1] if argument is None else [np.size(argument), *np.ravel(argument)]
+    for array in (*operands, *results.values()):
+        if array.dtype not in (*_REAL, np.bool_):  # When the program runs, all of it would fail.
+            raise TypeError(f"{op} cannot be called on {array.dtype} inside a program")
     return jax.ffi.ffi_call(_TARGET, [jax.ShapeDtypeStruct(*spec) for spec in results.values()])(
         *operands,
         name=op._schema.name,
@@ -93,8 +99,7 @@ def elementwise(op: OpOverload, *arrays: Array) -> Array:
 
 def suits_rows(x: Array) -> bool:
     """Whether `along_rows` can take the array, and would be worth its while."""
-    real = x.dtype.kind in "if" or x.dtype in (np.uint8, jnp.bfloat16)
-    return x.size >= _MANY and real and on_cpu()
+    return x.size >= _MANY and x.dtype in _REAL and on_cpu()
 
 
 def along_rows(
