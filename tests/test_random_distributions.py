@@ -345,10 +345,17 @@ class TestBadParameters(support.TestCase):
         ]:
             self.assertRaisesRegex(RuntimeError, message, call)
 
+    def test_a_bad_deviation_raises_at_the_call(self, device):
+        for value in (-1.0, NAN):
+            std = torch.tensor([0.0, value]).to(device)
+            for mean in (0, std.new_zeros(3, 2), std.new_zeros(0, 2)):
+                self.assertRaisesRegex(RuntimeError, "std >= 0", torch.normal, mean, std)
+                self.assertRaisesRegex(RuntimeError, "std >= 0", torch.normal, mean, std * 2)
+        self.assertEqual(torch.normal(3, torch.zeros(2, device=device)).tolist(), [3, 3])
+
     def test_tensor_parameters_raise_when_read(self, device):
         for draw, message, refused in [
             (torch.bernoulli, "p_in >= 0", (-1, 2, NAN)),
-            (lambda x: torch.normal(0, x), "std >= 0", (-1, NAN)),
             (torch.poisson, "Poisson rate", (-1, NAN)),
             (torch._standard_gamma, "concentration", (-1, NAN)),
             (lambda x: torch.binomial(torch.ones_like(x), x), "probability", (-1, 2, NAN)),

@@ -72,9 +72,19 @@ def normal_(x: Spec, mean: Raw, std: Raw, *, rng: Stream) -> Array:
     return _fill(rng, x, formula)
 
 
-@lowers(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
+@decomposes(aten.normal.float_Tensor, aten.normal.Tensor_Tensor, reads_values=True)
+def normal_of_tensor(mean: torch.Tensor | float, std: torch.Tensor, **options: Any) -> torch.Tensor:
+    """CUDA too waits for the deviations, and refuses a negative one at the call."""
+    valid = std.numel() == 0 or bool(std.min() >= 0)
+    torch._check(valid, lambda: "normal expects all elements of std >= 0.0")
+    like = mean if isinstance(mean, torch.Tensor) else std
+    wide = torch.promote_types(like.dtype, torch.float32)
+    z = like.new_empty(torch.broadcast_shapes(like.shape, std.shape), dtype=wide)
+    return z.normal_(generator=options.get("generator")).mul_(std).add_(mean).to(like.dtype)
+
+
+@lowers(aten.normal.Tensor_float)
 def normal(mean: Raw, std: Raw, *, out: Spec, rng: Stream) -> Array:
-    require(std >= 0, "normal expects all elements of std >= 0.0")
     wide = Spec(out.shape, opmath(out.dtype))
     z = _fill(rng, wide, lambda words, dtype: _standard_normal(words, dtype, out))
     return z * convert(std, z.dtype) + convert(mean, z.dtype)
