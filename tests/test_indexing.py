@@ -1,9 +1,13 @@
 """Basic and advanced indexing, scatters, and indices that are out of range."""
 
+import jax
+import numpy as np
 import support
 import torch
 from support import sample
 from torch.testing._internal.common_utils import parametrize
+
+from torch_xlite.lowering.rules import embedding, indexing, scatter
 
 BASIC = [
     1,
@@ -174,6 +178,35 @@ class TestIndexing(support.TestCase):
             x.masked_fill(x > 0, torch.tensor(128, device=device)).cpu()
 
 
+class TestHugeDimensions(support.TestCase):
+    """int32 indices into a dimension whose size does not fit in int32."""
+
+    SIZE = 2**31 + 8
+
+    def test_reading(self, device):
+        def read(last, index):
+            x = last.expand(self.SIZE, 1)
+            return x[index], x[index, index * 0], x.index_select(0, index.abs())
+
+        index = torch.tensor([-1, 2**31 - 1], dtype=torch.int32)
+        self.assertMatchesCpu(read, device, torch.tensor([7], dtype=torch.uint8), index)
+
+    def test_every_rule_can_be_traced(self, device):
+        table, rows = (jax.ShapeDtypeStruct((n, 1), np.float32) for n in (self.SIZE, 2))
+        index = jax.ShapeDtypeStruct((2,), np.int32)
+        for rule in [
+            lambda x, i, v: indexing.index_put(x, [i], v, False),
+            lambda x, i, v: indexing.index_put(x, [i], v, True),
+            lambda x, i, v: scatter.index_add(x, 0, i, v),
+            lambda x, i, v: scatter.index_reduce(x, 0, i, v, "mean", include_self=False),
+            lambda x, i, v: scatter.index_copy(x, 0, i[:1], v[:1]),
+            lambda x, i, v: scatter.scatter(x, 0, i[:, None], v),
+            lambda x, i, v: embedding.embedding_backward(v, i, self.SIZE, -1, True, out=x),
+        ]:
+            with jax.enable_x64(True):
+                self.assertEqual(jax.eval_shape(rule, table, index, rows).shape, table.shape)
+
+
 class TestShapesFromData(support.TestCase):
     def test_nonzero_has_the_layout_of_the_cpu(self, device):
         x = sample(3, 4).relu()
@@ -181,6 +214,15 @@ class TestShapesFromData(support.TestCase):
 
     def test_nonzero_static_of_no_elements(self, device):
         self.assertMatchesCpu(lambda x: x.nonzero_static(size=1), device, torch.ones(5, 0, 5))
+
+    def test_unique_slices_with_nan(self, device):
+        def unique(*tensors):
+            return [x.unique(dim=-1, return_inverse=True, return_counts=True) for x in tensors]
+
+        table = sample(2, 40).round()
+        table[0, ::7], table[1, ::5] = torch.nan, torch.nan
+        vector = torch.tensor([torch.nan, 0, 0, torch.nan, torch.nan, 1])
+        self.assertMatchesCpu(unique, device, vector, table)
 
     def test_unique(self, device):
         def unique(x, rows):
@@ -220,4 +262,5 @@ class TestShapesFromData(support.TestCase):
 
 
 support.instantiate(TestIndexing, globals())
+support.instantiate(TestHugeDimensions, globals())
 support.instantiate(TestShapesFromData, globals())

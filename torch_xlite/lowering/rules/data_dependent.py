@@ -116,6 +116,10 @@ def _unique_slices(x: Tensor, dim: int, sort: bool) -> tuple[Tensor, Tensor, Ten
 
 def _row_order(rows: Tensor) -> Tensor:
     """The lexicographic order. Merging the ranks of neighbouring columns halves their number."""
+    if rows.is_floating_point() and rows.isnan().any():
+        # A NaN ties with every value. That is no order, so only PyTorch's own sort has its answer.
+        groups = rows.cpu().unique(dim=0, return_inverse=True)[1]
+        return groups.argsort(stable=True).to(rows.device)
     while rows.shape[1] > 1:
         values, order = rows.sort(0)
         ranks = (values != values.roll(1, 0)).cumsum(0)

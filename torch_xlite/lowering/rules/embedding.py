@@ -31,7 +31,7 @@ def embedding(table: Array, indices: Raw, *_: object) -> Array:
 def embedding_backward(
     grad: Array, indices: Raw, rows: int, padding: int, by_frequency: bool, *, out: Spec
 ) -> Array:
-    indices = jnp.where(indices == padding, rows, indices).ravel()
+    indices = jnp.where(indices == padding, rows, indices.astype(np.int64)).ravel()
     grad = grad.reshape(indices.size, out.shape[1])
     total = jnp.zeros(out.shape, grad.dtype).at[indices].add(grad, mode="drop")
     if by_frequency:
@@ -71,8 +71,9 @@ def nll_loss_backward(
     grad = grad.reshape(target.shape if reduction == NONE else ())
     grad = -weights * (grad / total_weight.reshape(()) if reduction == MEAN else grad)
     # A comparison fuses into what follows, where a scatter would fill a buffer with zeros first.
-    classes = lax.broadcasted_iota(np.int32, x.shape, _class_axis(x))
-    return jnp.where(classes == jnp.where(counted, target, -1).astype(np.int32), grad, 0)
+    dtype = np.int32 if x.shape[_class_axis(x)] <= 1 << 31 else np.int64
+    classes = lax.broadcasted_iota(dtype, x.shape, _class_axis(x))
+    return jnp.where(classes == jnp.where(counted, target, -1).astype(dtype), grad, 0)
 
 
 def _class_axis(x: Any) -> int:

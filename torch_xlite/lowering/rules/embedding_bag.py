@@ -152,7 +152,7 @@ def dense_backward(
 ) -> Array:
     count, sizes = len(grad), sizes[: len(grad), None]
     if mode == MAX:
-        places = jnp.where(sizes > 0, chosen, rows), jnp.arange(grad.shape[1])
+        places = jnp.where(sizes > 0, chosen.astype(np.int64), rows), jnp.arange(grad.shape[1])
         return jnp.zeros(out.shape, grad.dtype).at[places].add(grad, mode="drop")
     grad = _rows(grad / jnp.maximum(sizes, 1).astype(grad.dtype) if mode == MEAN else grad, bags)
     grad = grad if weights is None else grad * weights[:, None]

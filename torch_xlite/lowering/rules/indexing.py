@@ -101,13 +101,14 @@ def _index_bounds(x: Any, indices: Sequence[Any], *_: Any) -> list[Bounds]:
     ]
 
 
-def _subscript(indices: Sequence[Array | None]) -> tuple[Array | slice, ...]:
-    return tuple(slice(None) if index is None else index for index in indices)
+def subscript(indices: Sequence[Array | None]) -> tuple[Array | slice, ...]:
+    """JAX adds a dimension's size to a negative index, in the index's dtype, where it must fit."""
+    return tuple(slice(None) if index is None else index.astype(np.int64) for index in indices)
 
 
 @lowers(aten.index.Tensor, when=_has_no_mask, bounds=_index_bounds)
 def index(x: Array, indices: Sequence[Raw | None]) -> Array:
-    return x[_subscript(indices)]
+    return x[subscript(indices)]
 
 
 _PUTS = (aten.index_put, aten.index_put_, aten._index_put_impl, aten._index_put_impl_)
@@ -126,8 +127,8 @@ def index_put(
             mask = mask.reshape(*mask.shape, *[1] * trailing)
             return jnp.where(mask, jnp.add(x, values) if accumulate else values, x)
     if accumulate:
-        return add_at(x, _subscript(indices), values)
-    return x.at[_subscript(indices)].set(values)
+        return add_at(x, subscript(indices), values)
+    return x.at[subscript(indices)].set(values)
 
 
 def add_at(x: Array, places: Any, values: Array) -> Array:

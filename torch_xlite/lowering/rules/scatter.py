@@ -19,6 +19,7 @@ from torch_xlite.lowering.rules.indexing import (
     flat_bounds,
     gather_bounds,
     select_bounds,
+    subscript,
 )
 from torch_xlite.lowering.shapes import axis
 from torch_xlite.runtime.dtypes import Spec
@@ -82,7 +83,8 @@ def scatter(x: Array, dim: int, index: Raw, source: Raw, *, reduce: str | None =
 def scatter_add(x: Array, dim: int, index: Raw, source: Raw) -> Array:
     by_rows = axis(dim, x.ndim) > 0 and len(x) == len(index) == len(source)
     if by_rows and index.size >= x.size and library.suits_elements(x):  # XLA's has one thread.
-        index = jnp.clip(index, 0, x.shape[dim] - 1)  # `gather_bounds` reports those.
+        # `gather_bounds` reports those that are out of range.
+        index = jnp.clip(index.astype(np.int64), 0, x.shape[dim] - 1)
         arguments = Cut(x), dim, Cut(index), Cut(source)
         results, count = {0: Spec(x.shape, x.dtype)}, library.pieces(len(x), x.nbytes)
         return library.call(aten.scatter_add.default, arguments, results, count)[0]
@@ -95,7 +97,7 @@ def index_reduce(
 ) -> Array:
     if index.size == 0:
         return x
-    places = (*[slice(None)] * axis(dim, x.ndim), index.reshape(-1))
+    places = subscript([*[None] * axis(dim, x.ndim), index.reshape(-1)])
     return _combine(jnp.atleast_1d(x), places, source, reduce, include_self).reshape(x.shape)
 
 
