@@ -122,6 +122,15 @@ class TestResuming(InFolder):
                 self.train(place, f"{self.folder}/checkpoint-1"), whole, rtol=0, atol=0
             )
 
+    def test_arguments_that_served_the_cpu_serve_the_device_next(self, device):
+        import transformers
+
+        arguments = transformers.TrainingArguments(self.folder)
+        for place in ("cpu", device):
+            trainer = transformers.Trainer(Noisy(2, 2).to(place), arguments)
+            found = {trainer.model.weight.device, trainer.accelerator.device, arguments.device}
+            self.assertEqual(found, {torch.device(place)})
+
     def test_accelerate_restores_the_generator(self, device):
         import accelerate
 

@@ -40,15 +40,15 @@ def _precede(owner: type, name: str, action: Callable[..., None]) -> None:
 
 
 def _follow_model(trainer: Any) -> None:
-    """Where Trainer and Accelerate disagree on the device, the model's decides."""
-    arguments = trainer.args
-    if arguments.device.type != "cpu" or arguments.distributed_state.device.type != "xlite":
+    """If Trainer found no device, take the model's, and make Accelerate agree."""
+    arguments, model = trainer.args, getattr(trainer, "model", None)
+    if arguments.device.type != "cpu":
         return
-    parameters = trainer.model.parameters() if trainer.model is not None else ()
-    devices = [parameter.device for parameter in parameters if on_device(parameter)]
+    devices = [x.device for x in (() if model is None else model.parameters()) if on_device(x)]
     if devices and not arguments.use_cpu:
         arguments._setup_devices = devices[0]  # The cached value of `arguments.device`.
-    arguments.distributed_state.device = arguments.device
+    if devices or arguments.distributed_state.device.type == "xlite":
+        arguments.distributed_state.device = arguments.device
 
 
 def _save_generator(trainer: Any, output_dir: str) -> None:
