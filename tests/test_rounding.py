@@ -27,6 +27,11 @@ class TestRounding(TestCase):
         x = torch.tensor([0.0, -0.0, 1e-30, -1e-30])
         self.assertMatchesCpu(lambda x: ((x * 1e-30).signbit(), (x * -1).signbit()), device, x)
 
+    @dtypes(torch.float32, torch.float64, torch.bfloat16, torch.float16)
+    def test_adding_zeros_makes_a_negative_zero_positive(self, device, dtype):
+        x = -torch.zeros(4, dtype=dtype)
+        self.assertMatchesCpu(lambda x: (torch.zeros_like(x) + x).signbit(), device, x)
+
     def test_a_number_times_its_conjugate_is_real(self, device):
         z = sample(100, dtype=torch.complex64).to(device)
         self.assertFalse((z * z.conj()).imag.cpu().any())

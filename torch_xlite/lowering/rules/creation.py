@@ -19,7 +19,10 @@ def copy(target: Spec, source: Raw) -> Array:
 
 @lowers(aten.zero_)
 def zero(target: Spec) -> Array:
-    return jnp.zeros(*target)
+    """XLA drops the addition of a zero that it knows, although 0.0 + -0.0 is 0.0."""
+    value = jnp.zeros((), target.dtype)
+    hidden = lax.optimization_barrier(value) if is_inexact(target.dtype) else value
+    return jnp.broadcast_to(hidden, target.shape)
 
 
 def _places(out: Spec, dtype: np.dtype) -> Array:
