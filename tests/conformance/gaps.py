@@ -30,27 +30,11 @@ GAPS: list[Gap] = [
         "Over one dimension, PyTorch's own composite never writes `out`, on the CPU either.",
     ),
     Gap(
-        "add __radd__ rsub __rsub__ sub",
-        "reference_inputs special_values",
-        "complex32 complex64 complex128",
-        "The CPU multiplies by `alpha=1+0j`, so `(inf+infj) + (inf+infj)` is NaN. xlite gives "
-        "`inf+infj`.",
-    ),
-    Gap(
-        "mul __rmul__ square",
-        "reference_inputs special_values",
-        "complex64",
-        "A product overflows. XLA fuses it with an addition, so a part is infinite where the CPU "
-        "has NaN, or a rounding error where the CPU has 0.",
-    ),
-    Gap(
-        "pow __rpow__ float_power nn.functional.silu.complex",
+        "pow __rpow__ float_power",
         "reference_inputs special_values",
         "complex64 complex128",
-        "An exponential overflows, or its angle is near 1e20. Both results are then meaningless, "
-        "with other signs and NaNs.",
+        "The result's angle is near 1e20, so the last bit of a logarithm decides its direction.",
     ),
-    Gap("ldexp", "reference_inputs special_values", "complex128", "As for `pow`."),
     Gap(
         "true_divide",
         "gradcheck",

@@ -15,15 +15,47 @@ Function = Callable[..., Array]
 _NAN = complex(np.nan, np.nan)
 
 
-def scale(z: Array, factor: float) -> Array:
+def scale(z: Array, factor: Array | float) -> Array:
     """Unlike a complex product, this keeps an infinite part from making the other NaN."""
     return lax.complex(z.real * factor, z.imag * factor)
 
 
+def multiply(z: Array, w: Array) -> Array:
+    """The plain formula, as in PyTorch. Unlike C99's, it lets an infinity become NaN."""
+    return lax.complex(z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real)
+
+
+def divide(z: Array, w: Array) -> Array:
+    """By Smith's method, as in PyTorch. The sign of a zero divisor does not count."""
+    flat = jnp.abs(w.real) >= jnp.abs(w.imag)
+    large, small = jnp.where(flat, w.real, w.imag), jnp.where(flat, w.imag, w.real)
+    ratio = small / large
+    factor = 1 / (large + small * ratio)
+    real = jnp.where(flat, z.real + z.imag * ratio, z.real * ratio + z.imag)
+    imag = jnp.where(flat, z.imag - z.real * ratio, z.imag * ratio - z.real)
+    return jnp.where(w == 0, scale(z, np.inf), scale(lax.complex(real, imag), factor))
+
+
+def _multiply_infinities(z: Array, w: Array) -> Array:
+    """C99's product. Where the plain formula leaves only NaNs, an infinity gives its direction."""
+
+    def direction(v: Array) -> Array:
+        def part(x: Array) -> Array:
+            unit = jnp.copysign(jnp.isinf(x).astype(x.dtype), x)
+            return jnp.where(jnp.isinf(v) | jnp.isnan(x), unit, x)
+
+        return lax.complex(part(v.real), part(v.imag))
+
+    plain = multiply(z, w)
+    lost = jnp.isnan(plain.real) & jnp.isnan(plain.imag) & (jnp.isinf(z) | jnp.isinf(w))
+    return jnp.where(lost, scale(multiply(direction(z), direction(w)), np.inf), plain)
+
+
 def exp(z: Array) -> Array:
-    w = jnp.exp(z)
-    w = _with_real(w, _spins_at_infinity(z), np.inf)
-    return jnp.where(z.real == -np.inf, 0, w)
+    w = _with_real(jnp.exp(z), _spins_at_infinity(z), np.inf)
+    w = lax.complex(w.real, jnp.where(z.imag == 0, z.imag, w.imag))
+    vanished = (z.real == -np.inf) & _spins_at_infinity(z)
+    return jnp.where(vanished, lax.complex(jnp.zeros_like(z.real), jnp.copysign(0, z.imag)), w)
 
 
 def exp2(z: Array) -> Array:
@@ -40,7 +72,7 @@ def modulus(z: Array) -> Array:
 
 def power(z: Array, w: Array) -> Array:
     """In double precision, since the exponential magnifies the logarithm's rounding error."""
-    return exp(w.astype(np.complex128) * log(z.astype(np.complex128)))
+    return exp(_multiply_infinities(w.astype(np.complex128), log(z.astype(np.complex128))))
 
 
 def reciprocal(z: Array) -> Array:

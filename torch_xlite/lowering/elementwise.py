@@ -7,15 +7,28 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
+from torch_xlite.lowering import complex_functions
 from torch_xlite.lowering.promotion import Promote
 from torch_xlite.lowering.registry import Scalar, lowers
 
 aten = torch.ops.aten
 
 
+def product(x: Array, y: Array) -> Array:
+    """`x * y`, with PyTorch's complex infinities."""
+    return complex_functions.multiply(x, y) if x.dtype.kind == "c" else jnp.multiply(x, y)
+
+
+def quotient(x: Array, y: Array) -> Array:
+    """`x / y`, with PyTorch's complex infinities."""
+    return complex_functions.divide(x, y) if x.dtype.kind == "c" else x / y
+
+
 def scaled(x: Array, factor: Scalar) -> Array:
     """The product, without a multiplication if the factor is the constant 1."""
-    return x if not isinstance(factor, Array) and factor == 1 else x * jnp.asarray(factor, x.dtype)
+    if not isinstance(factor, Array) and factor == 1:
+        return x
+    return product(x, jnp.asarray(factor, x.dtype))
 
 
 def unary(promote: Promote, **functions: Callable[[Array], Array]) -> None:

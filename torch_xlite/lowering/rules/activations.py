@@ -6,8 +6,10 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from torch_xlite.lowering.elementwise import quotient
 from torch_xlite.lowering.promotion import Promote, convert, widen
 from torch_xlite.lowering.registry import Scalar, lowers
+from torch_xlite.lowering.rules.transcendental import FUNCTIONS
 from torch_xlite.lowering.shapes import axes
 from torch_xlite.runtime.dtypes import Spec
 
@@ -60,12 +62,13 @@ def gelu_backward(grad: Array, x: Array, *, approximate: str) -> Array:
 def _gelu_gate(x: Array, approximate: str) -> Array:
     if approximate == "tanh":
         return 0.5 * (1 + jnp.tanh(_SLOPE * (x + _CUBIC * x * x * x)))
-    return 0.5 * (1 + lax.erf(x * math.sqrt(0.5)))
+    gate = 0.5 * (1 + lax.erf(x * math.sqrt(0.5)))
+    return jnp.where(gate < 0, 0, gate)  # XLA's erf can pass -1.
 
 
 @lowers(aten.silu, promote=Promote.WIDEN)
 def silu(x: Array) -> Array:
-    return x / (1 + jnp.exp(-x))
+    return quotient(x, 1 + FUNCTIONS["exp"](-x))
 
 
 @lowers(aten.sigmoid_backward, promote=Promote.COMMON)

@@ -1,6 +1,7 @@
 """Elementwise arithmetic, comparisons and bit operations."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,24 +9,34 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_xlite.lowering import complex_functions
+from torch_xlite.lowering import complex_functions, uniform
 from torch_xlite.lowering.checks import require
-from torch_xlite.lowering.elementwise import binary, scaled, unary
+from torch_xlite.lowering.elementwise import binary, product, quotient, scaled, unary
 from torch_xlite.lowering.promotion import Promote, convert, convert_checked, is_inexact, widen
 from torch_xlite.lowering.registry import Raw, Scalar, lowers
+from torch_xlite.lowering.rules.transcendental import FUNCTIONS
 from torch_xlite.runtime.dtypes import Spec
 
 aten = torch.ops.aten
 
 
+def _is_complex(dtype: np.dtype) -> bool:
+    return dtype.kind == "c"
+
+
+def _term(x: Array, factor: Scalar) -> Array:
+    """PyTorch multiplies even by 1, after which an infinite part has made the other NaN."""
+    return scaled(x, jnp.asarray(factor, x.dtype) if _is_complex(x.dtype) else factor)
+
+
 @lowers(aten.add.Tensor, aten.add.Scalar, promote=Promote.COMMON)
 def add(x: Array, y: Array, alpha: Scalar = 1) -> Array:
-    return jnp.add(x, scaled(y, alpha))
+    return jnp.add(x, _term(y, alpha))
 
 
 @lowers(aten.sub.Tensor, aten.sub.Scalar, promote=Promote.COMMON)
 def sub(x: Array, y: Array, alpha: Scalar = 1) -> Array:
-    return x - scaled(y, alpha)
+    return add(x, y, 0 - alpha) if _is_complex(x.dtype) else x - scaled(y, alpha)
 
 
 @lowers(aten.rsub.Tensor, aten.rsub.Scalar, promote=Promote.COMMON)
@@ -35,17 +46,24 @@ def rsub(x: Array, y: Array, alpha: Scalar = 1) -> Array:
 
 @lowers(aten._add_relu.Tensor, aten._add_relu.Scalar, promote=Promote.COMMON)
 def add_relu(x: Array, y: Array, alpha: Scalar = 1) -> Array:
-    return jnp.maximum(add(x, y, alpha), 0)
+    return clamp(add(x, y, alpha), jnp.zeros((), x.dtype))
 
 
-@lowers(aten.mul.Tensor, aten.mul.Scalar, promote=Promote.COMMON, unrounded=True)
+@lowers(
+    aten.mul.Tensor,
+    aten.mul.Scalar,
+    promote=Promote.COMMON,
+    unrounded=True,
+    host=uniform.complex_mul,
+    host_if=_is_complex,
+)
 def mul(x: Array, y: Array) -> Array:
-    return jnp.multiply(x, y)
+    return product(x, y)
 
 
 @lowers(aten.div.Tensor, aten.div.Scalar, promote=Promote.FLOAT, unrounded=True)
 def div(x: Array, y: Array) -> Array:
-    return x / y
+    return quotient(x, y)
 
 
 @lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, promote=Promote.COMMON, unrounded=True)
@@ -53,7 +71,7 @@ def div_mode(x: Array, y: Array, *, rounding_mode: str | None, out: Spec) -> Arr
     if rounding_mode == "floor":
         return floor_divide(x, y)
     if rounding_mode is None:
-        return x / y if is_inexact(x.dtype) else convert(x, out.dtype) / convert(y, out.dtype)
+        return div(x, y) if is_inexact(x.dtype) else convert(x, out.dtype) / convert(y, out.dtype)
     x, y = jnp.broadcast_arrays(x, _divisor(y))
     return jnp.trunc(convert(x / y, out.dtype)) if is_inexact(x.dtype) else lax.div(x, y)
 
@@ -62,8 +80,8 @@ def div_mode(x: Array, y: Array, *, rounding_mode: str | None, out: Spec) -> Arr
 def floor_divide(x: Array, y: Array) -> Array:
     if not is_inexact(x.dtype):
         return jnp.floor_divide(x, _divisor(y))
-    quotient = jnp.floor_divide(x, y)
-    return jnp.where(y == 0, x / y, jnp.where(quotient == 0, jnp.copysign(0, x / y), quotient))
+    floor = jnp.floor_divide(x, y)
+    return jnp.where(y == 0, x / y, jnp.where(floor == 0, jnp.copysign(0, x / y), floor))
 
 
 def _divisor(y: Array) -> Array:
@@ -75,34 +93,40 @@ def _divisor(y: Array) -> Array:
 
 @lowers(aten.addcmul, promote=Promote.COMMON)
 def addcmul(x: Array, a: Array, b: Array, *, value: Scalar = 1) -> Array:
-    return x + scaled(a, value) * b
+    return x + product(_term(a, value), b)
 
 
 @lowers(aten.addcdiv, promote=Promote.COMMON)
 def addcdiv(x: Array, a: Array, b: Array, *, value: Scalar = 1) -> Array:
-    return x + scaled(a, value) / b
+    return x + quotient(_term(a, value), b)
 
 
 @lowers(aten.lerp.Scalar, aten.lerp.Tensor, promote=Promote.COMMON, unrounded=True)
 def lerp(start: Array, end: Array, weight: Array) -> Array:
     # Starting from the nearer end makes weights of 0 and 1 exact.
     near = jnp.abs(weight) < 0.5
-    return jnp.where(near, start, end) + jnp.where(near, weight, weight - 1) * (end - start)
+    return jnp.where(near, start, end) + product(end - start, jnp.where(near, weight, weight - 1))
 
 
 _EXPONENTS: dict[float, Callable[[Array], Array]] = {
     0: jnp.ones_like,
     1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    0.5: jnp.sqrt,
-    -0.5: lambda x: 1 / jnp.sqrt(x),
-    -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
+    2: lambda x: product(x, x),
+    3: lambda x: product(product(x, x), x),
+    0.5: FUNCTIONS["sqrt"],
+    -0.5: FUNCTIONS["rsqrt"],
+    -1: FUNCTIONS["reciprocal"],
+    -2: lambda x: FUNCTIONS["reciprocal"](product(x, x)),
 }
 
 
-@lowers(aten.pow.Tensor_Scalar, promote=Promote.COMMON, pinned={"y": tuple(_EXPONENTS)})
+@lowers(
+    aten.pow.Tensor_Scalar,
+    promote=Promote.COMMON,
+    pinned={"y": tuple(_EXPONENTS)},
+    host=uniform.complex_pow,
+    host_if=_is_complex,
+)
 @lowers(aten.pow.Tensor_Tensor, aten.pow.Scalar, promote=Promote.COMMON)
 def pow_(x: Array, y: Array) -> Array:
     if not isinstance(y, Array):
@@ -136,16 +160,26 @@ def remainder(x: Array, y: Array) -> Array:
     return jnp.remainder(x, _divisor(y))
 
 
+@lowers(aten.neg, promote=Promote.COMMON, host=uniform.complex_neg, host_if=_is_complex)
+def neg(x: Array) -> Array:
+    return -x
+
+
 @lowers(aten.sign, aten.sgn, promote=Promote.COMMON)
 def sign(x: Array) -> Array:
     if x.dtype.kind in "bc":
-        return x if x.dtype == bool else jnp.sign(x)
+        return x if x.dtype == bool else jnp.where(x == 0, 0, jnp.sign(x))
     return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)  # 0 for NaN and for -0.
 
 
-@lowers(aten.clamp, aten.clamp.Tensor, promote=Promote.EXACT)
+def _lowers_choice(*targets: Any, host: Callable[..., Any]) -> Callable[[Any], Any]:
+    """For an op that gives one of its operands: the first, if they are equal, as 0 and -0 are."""
+    return lowers(*targets, promote=Promote.EXACT, host=host, host_if=is_inexact)
+
+
+@lowers(aten.clamp, promote=Promote.EXACT)
+@_lowers_choice(aten.clamp.Tensor, host=uniform.clamp)
 def clamp(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
-    # Unlike maximum and minimum, these keep the sign of a zero that is within the limits.
     if low is not None:
         x = jnp.where((x < low) | (low != low), low, x)
     if high is not None:
@@ -153,14 +187,26 @@ def clamp(x: Array, low: Array | None = None, high: Array | None = None) -> Arra
     return x
 
 
-@lowers(aten.clamp_min, aten.clamp_min.Tensor, promote=Promote.EXACT)
+@lowers(aten.clamp_min, promote=Promote.EXACT)
+@_lowers_choice(aten.clamp_min.Tensor, aten.maximum, host=uniform.maximum)
 def clamp_min(x: Array, low: Array) -> Array:
     return clamp(x, low, None)
 
 
-@lowers(aten.clamp_max, aten.clamp_max.Tensor, promote=Promote.EXACT)
+@lowers(aten.clamp_max, promote=Promote.EXACT)
+@_lowers_choice(aten.clamp_max.Tensor, aten.minimum, host=uniform.minimum)
 def clamp_max(x: Array, high: Array) -> Array:
     return clamp(x, None, high)
+
+
+@_lowers_choice(aten.fmax, host=uniform.first_on_ties(torch.fmax))
+def fmax(x: Array, y: Array) -> Array:
+    return jnp.where((x < y) | (x != x), y, x)
+
+
+@_lowers_choice(aten.fmin, host=uniform.first_on_ties(torch.fmin))
+def fmin(x: Array, y: Array) -> Array:
+    return jnp.where((x > y) | (x != x), y, x)
 
 
 @lowers(aten.where.self, promote=Promote.EXACT)
@@ -234,7 +280,6 @@ def _rounding(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
 unary(
     Promote.COMMON,
     abs=lambda x: complex_functions.modulus(x) if x.dtype.kind == "c" else jnp.abs(x),
-    neg=jnp.negative,
     ceil=_rounding(jnp.ceil),
     floor=_rounding(jnp.floor),
     round=_rounding(jnp.round),
@@ -270,15 +315,11 @@ binary(
 binary(
     Promote.EXACT,
     "default",
-    maximum=jnp.maximum,
-    minimum=jnp.minimum,
     gcd=_gcd,
     lcm=_lcm,
     nextafter=jnp.nextafter,
     heaviside=lambda x, at_zero: jnp.where(x == 0, at_zero, x > 0),
     polar=lambda r, angle: lax.complex(r * jnp.cos(angle), r * jnp.sin(angle)),
-    fmax=jnp.fmax,
-    fmin=jnp.fmin,
     logical_and=lambda x, y: (x != 0) & (y != 0),
     logical_or=lambda x, y: (x != 0) | (y != 0),
     logical_xor=lambda x, y: (x != 0) ^ (y != 0),

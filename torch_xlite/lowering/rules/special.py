@@ -15,6 +15,7 @@ from torch_xlite.lowering import library
 from torch_xlite.lowering.elementwise import binary, unary
 from torch_xlite.lowering.promotion import Promote, convert
 from torch_xlite.lowering.registry import lowers
+from torch_xlite.lowering.rules.transcendental import log1p
 
 aten = torch.ops.aten
 
@@ -101,7 +102,7 @@ def _erfcx(x: Array) -> Array:
 
 def _log_ndtr(x: Array) -> Array:
     t = x * math.sqrt(0.5)
-    return jnp.where(x < -1, jnp.log(_erfcx(-t) / 2) - t * t, jnp.log1p(-lax.erfc(t) / 2))
+    return jnp.where(x < -1, jnp.log(_erfcx(-t) / 2) - t * t, log1p(-lax.erfc(t) / 2))
 
 
 costly(

@@ -54,6 +54,23 @@ def _tanh(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 1, jnp.tanh(x), jnp.copysign(far, x))
 
 
+def log1p(x: Array) -> Array:
+    if x.dtype != np.float64:
+        return jnp.log1p(x)
+    # XLA's is out by 100 ulps near -0.4. The quotient makes up for the rounding of the sum.
+    whole = 1 + x
+    return jnp.where((x < -0.25) & (x > -0.5), jnp.log(whole) * (x / (whole - 1)), jnp.log1p(x))
+
+
+def _atanh(x: Array) -> Array:
+    return 0.5 * (log1p(x) - log1p(-x))
+
+
+def _erf(x: Array) -> Array:
+    # XLA's wavers as it nears 1, and passes it.
+    return jnp.where(jnp.abs(x) < 1, lax.erf(x), jnp.copysign(1 - lax.erfc(jnp.abs(x)), x))
+
+
 def _lower_x_log_y(op: Any, log: Function) -> None:
     @lowers(op, promote=Promote.FLOAT)
     def x_log_y(x: Array, y: Array, *, out: Spec) -> Array:
@@ -62,7 +79,7 @@ def _lower_x_log_y(op: Any, log: Function) -> None:
 
 
 _lower_x_log_y(torch.ops.aten.xlogy.Tensor, jnp.log)
-_lower_x_log_y(torch.ops.aten.special_xlog1py, jnp.log1p)
+_lower_x_log_y(torch.ops.aten.special_xlog1py, log1p)
 
 _OF_REALS: dict[str, Function] = {
     "exp": jnp.exp,
@@ -82,19 +99,19 @@ _OF_REALS: dict[str, Function] = {
     "tanh": _tanh,
     "asinh": jnp.arcsinh,
     "acosh": jnp.arccosh,
-    "atanh": jnp.arctanh,
+    "atanh": _atanh,
 }
-_FUNCTIONS = {name: _either(f, getattr(complex_functions, name)) for name, f in _OF_REALS.items()}
+FUNCTIONS = {name: _either(f, getattr(complex_functions, name)) for name, f in _OF_REALS.items()}
+FUNCTIONS["rsqrt"] = lambda x: FUNCTIONS["reciprocal"](FUNCTIONS["sqrt"](x))
 
 unary(
     Promote.FLOAT,
-    **_FUNCTIONS,
+    **FUNCTIONS,
     expm1=jnp.expm1,
-    log1p=jnp.log1p,
+    log1p=log1p,
     log2=_log(2),
     log10=_log(10),
-    rsqrt=lambda x: _FUNCTIONS["reciprocal"](_FUNCTIONS["sqrt"](x)),
-    erf=lax.erf,
+    erf=_erf,
 )
 binary(
     Promote.FLOAT,
