@@ -19,6 +19,7 @@ from torch_xlite.compiler.cpu import (
     elementwise,
     fusion,
     reductions,
+    scans,
     spares,
     top_k,
     transposes,
@@ -97,5 +98,5 @@ def _form(node: Node) -> Sequence[Any]:
         return [reductions.emit(node)]
     if node.name == "top_k":
         return top_k.emit(node)
-    form = next((m for m in (updates, bfloat16, elementwise) if m.applies(node)), None)
+    form = next((m for m in (updates, bfloat16, elementwise, scans) if m.applies(node)), None)
     return form.emit(node) if form else node.again()

@@ -3,18 +3,24 @@
 That needs the left operand's rows to be contiguous along the contraction. The product of the
 transposes, swapped, is the transposed product; whichever of the two forms moves fewer elements is
 taken.
+
+XLA adds the terms of a product with a vector one after another, so a long one is a sum in stages.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from torch_xlite.compiler.cpu import reductions
 from torch_xlite.compiler.cpu.bfloat16 import moved
 from torch_xlite.compiler.nodes import Node, Value
 
 FEW_ROWS = 32
 """With no more rows than this, repacking a transposed right operand costs more than the product."""
+MAX_UNSTAGED = 1 << 14
+"""The longest contraction of a matrix with a vector that is left to XLA, whose kernel is faster."""
 MIN_STRIPED = 1 << 19
 STRIPE = 16
 
@@ -22,6 +28,8 @@ STRIPE = 16
 def emit(node: Node) -> Array:
     (left_axes, right_axes), (left_batch, right_batch) = node.eqn.params["dimension_numbers"]
     left, right = node.inputs
+    if len(left_axes) == 1 and tuple(left_batch) == tuple(right_batch) and _needs_stages(node):
+        return _in_stages(node)
     batch = tuple(range(left.aval.ndim - 2))
     plain = left.aval.ndim == right.aval.ndim >= 2 and len(left_axes) == 1
     if not (plain and tuple(left_batch) == tuple(right_batch) == batch):
@@ -34,6 +42,28 @@ def emit(node: Node) -> Array:
     if _transposed(b, a) + result.size < _transposed(a, b):
         return _transpose(_product(node, b, a))
     return _product(node, a, b)
+
+
+def _needs_stages(node: Node) -> bool:
+    """Whether each product of the batch has a vector in it, and is too long for one running sum."""
+    ((axis,), _), (batch, _) = node.eqn.params["dimension_numbers"]
+    shape = node.inputs[0].aval.shape
+    vector = shape[axis] * math.prod(shape[each] for each in batch)
+    vectors = sum(value.size == vector for value in node.inputs)
+    rounds = node.outputs[0].aval.dtype.kind in "fc"
+    longest = reductions.MAX_ROWS if vectors == 2 else MAX_UNSTAGED
+    return rounds and vectors > 0 and shape[axis] > longest
+
+
+def _in_stages(node: Node) -> Array:
+    (left_axis, right_axis), (batch, _) = node.eqn.params["dimension_numbers"]
+    result, operands = node.outputs[0].aval, []
+    for array, (axis,) in zip(map(jnp.asarray, node.arrays), (left_axis, right_axis)):
+        free = [each for each in range(array.ndim) if each != axis and each not in batch]
+        array = array.transpose(*batch, *free, axis).astype(result.dtype)
+        operands.append(array.reshape(*result.shape[: len(batch)], -1, array.shape[-1]))
+    terms = operands[0] * operands[1]
+    return reductions.total(terms, terms.ndim - 1).reshape(result.shape)
 
 
 class _Matrices(NamedTuple):

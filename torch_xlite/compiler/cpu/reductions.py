@@ -2,7 +2,8 @@
 
 XLA vectorizes a reduction along the last axes, or across a few rows, and fuses into it whatever
 computes its operand. So a long one is split into stages of those two kinds. Stages also spread a
-reduction over the threads, and keep rounding errors small.
+reduction over the threads, and keep rounding errors small: only the first stage of a sum rounds to
+float32.
 """
 
 import math
@@ -16,6 +17,8 @@ from torch_xlite.compiler.nodes import Node
 
 MAX_RUN = 4096
 """The adjacent elements that one stage reduces."""
+MAX_SUMMED_RUN = 1024
+"""The same for a sum, whose error grows with the terms that one lane of a vector takes."""
 MAX_ROWS = 32
 """The elements, far apart in memory, that one stage reduces."""
 
@@ -42,6 +45,11 @@ def emit(node: Node) -> Array:
     return _reduce(node.name, x, set(axes))
 
 
+def total(x: Array, axis: int) -> Array:
+    """The sum along an axis."""
+    return _reduce("reduce_sum", x, {axis})
+
+
 def _search(name: str, x: Array, axis: int) -> Array:
     """The first place of the extreme. XLA does not vectorize a reduction of pairs."""
     x = lax.optimization_barrier(x)  # Computed twice, it might not equal its own extreme.
@@ -54,6 +62,8 @@ def _search(name: str, x: Array, axis: int) -> Array:
 
 def _reduce(name: str, x: Array, axes: set[int]) -> Array:
     """Innermost axes first, and adjacent axes as one."""
+    if name == "reduce_sum" and x.dtype.kind == "c":  # XLA would add one term after another.
+        return lax.complex(_reduce(name, x.real, axes), _reduce(name, x.imag, axes))
     last = first = max(axes)
     while first - 1 in axes:
         first -= 1
@@ -65,7 +75,8 @@ def _reduce(name: str, x: Array, axes: set[int]) -> Array:
 def _reduce_adjacent(name: str, x: Array, first: int, end: int) -> Array:
     stage = getattr(lax, name)
     before, length, after = x.shape[:first], math.prod(x.shape[first:end]), x.shape[end:]
-    limit = MAX_RUN if math.prod(after) == 1 else MAX_ROWS
+    adds = name == "reduce_sum"
+    limit = MAX_ROWS if math.prod(after) > 1 else MAX_SUMMED_RUN if adds else MAX_RUN
     if length <= limit:
         return stage(lax.collapse(x, first, end), (first,))
 
@@ -78,7 +89,10 @@ def _reduce_adjacent(name: str, x: Array, first: int, end: int) -> Array:
     x = lax.reshape(x, (*before, length, *after))
     groups = lax.slice_in_dim(x, 0, whole, axis=first).reshape(*before, -1, group, *after)
     partial = lax.optimization_barrier(stage(groups, (first + 1,)))
+    if adds and x.dtype == np.float32:
+        partial = partial.astype(np.float64)
     result = _reduce_adjacent(name, partial, first, first + 1)
-    if whole == length:
-        return result
-    return _JOIN[name](result, stage(lax.slice_in_dim(x, whole, length, axis=first), (first,)))
+    if whole < length:
+        rest = stage(lax.slice_in_dim(x, whole, length, axis=first), (first,))
+        result = _JOIN[name](result, rest.astype(result.dtype))
+    return result.astype(x.dtype)

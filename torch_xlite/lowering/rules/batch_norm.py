@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
+from torch_xlite.lowering import means
 from torch_xlite.lowering.channels import channel_sum, per_channel
 from torch_xlite.lowering.promotion import Promote
 from torch_xlite.lowering.registry import Scalar, lowers
@@ -33,7 +34,7 @@ def _statistics(
         return None if running is None else momentum * value + (1 - momentum) * running
 
     count = x.size // x.shape[1]
-    mean = channel_sum(x) / count
+    mean = means.mean(x, (0, *range(2, x.ndim))).ravel()
     squares = channel_sum(jnp.square(x - per_channel(mean, x)))
     return (
         mean,
@@ -123,7 +124,8 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Array, Array, Array]:
-    mean = _group_mean(_space_sum(x), groups, x)
+    by_channel = means.mean(x, range(2, x.ndim)) if x.size else jnp.zeros(x.shape[:2], x.dtype)
+    mean = means.mean(by_channel.reshape(len(x), groups, channels // groups), [2])[..., 0]
     centered = x - per_channel(_of_channels(mean, x), x)
     inverse = _inverse_deviation(_group_mean(_space_sum(centered * centered), groups, x), eps)
     return _affine(centered, _of_channels(inverse, x), weight, bias), mean, inverse

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
+from torch_xlite.lowering import means
 from torch_xlite.lowering.promotion import Promote
 from torch_xlite.lowering.registry import lowers
 
@@ -17,7 +18,7 @@ aten = torch.ops.aten
 def layer_norm(
     x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
 ) -> tuple[Array, Array, Array]:
-    mean = _mean(x, shape)
+    mean = means.mean(x, range(x.ndim - len(shape), x.ndim)) if x.size else _mean(x, shape)
     centered = x - mean
     rstd = 1 / jnp.sqrt(_mean(centered * centered, shape) + eps)
     y = centered * rstd

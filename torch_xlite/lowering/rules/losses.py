@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array
 
@@ -20,7 +21,8 @@ aten = torch.ops.aten
 def _reduced(losses: Array, reduction: int) -> Array:
     if reduction == NONE:
         return losses
-    return losses.sum() / losses.size if reduction == MEAN else losses.sum()
+    total = losses.sum(dtype=np.float64)
+    return (total / losses.size if reduction == MEAN else total).astype(losses.dtype)
 
 
 def _gradient(loss: Callable[[Array], Array], x: Array, grad: Array) -> Array:

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
+from torch import Tensor
 
+from torch_xlite.lowering import means
+from torch_xlite.lowering.elementwise import quotient
 from torch_xlite.lowering.promotion import Promote, convert, is_inexact, widen
 from torch_xlite.lowering.registry import lowers
 from torch_xlite.lowering.shapes import axes
@@ -46,7 +50,8 @@ def hash_tensor(x: Array, dim: Dims, *, keepdim: bool, mode: int, out: Spec) -> 
 
 @lowers(aten.mean.default, aten.mean.dim)
 def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec) -> Array:
-    return sum_(x, dim, keepdim, out=out) / _count(x, dim)
+    total = sum_(x, dim, keepdim, out=out)
+    return quotient(total, jnp.asarray(_count(x, dim), total.dtype))
 
 
 @lowers(aten.prod.default, aten.prod.dim_int)
@@ -55,17 +60,38 @@ def prod(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec) -> Arr
     return jnp.prod(x, axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowers(aten.amax, aten.max.default)
+def _extreme_on_host(largest: bool, x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    """The rules rank 0 above -0. ATen gives either, according to where they lie in its vectors."""
+    extreme, negative = (x.amax, torch.all) if largest else (x.amin, torch.any)
+    found = extreme(dim, keepdim)
+    if found.all():
+        return found
+    signs = negative(x.signbit(), None if dim in ((), []) else dim, keepdim)
+    return torch.where(signs, -found.abs(), found.abs())
+
+
+def _extremes_on_host(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    dims = () if dim is None else dim
+    return tuple(_extreme_on_host(largest, x, dims, keepdim) for largest in (False, True))
+
+
+@lowers(aten.amax, aten.max.default, host=partial(_extreme_on_host, True), host_if=is_inexact)
 def amax(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.max(x, axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowers(aten.amin, aten.min.default)
+@lowers(aten.amin, aten.min.default, host=partial(_extreme_on_host, False), host_if=is_inexact)
 def amin(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.min(x, axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowers(aten.aminmax, aten._aminmax.default, aten._aminmax.dim)
+@lowers(
+    aten.aminmax,
+    aten._aminmax.default,
+    aten._aminmax.dim,
+    host=_extremes_on_host,
+    host_if=is_inexact,
+)
 def aminmax(x: Array, dim: int | None = None, keepdim: bool = False) -> tuple[Array, Array]:
     return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
@@ -90,24 +116,38 @@ def argmin(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
     return jnp.argmin(x, dim if x.ndim else None, keepdims=keepdim)
 
 
+def _with_values(x: Array, places: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    """The elements at these places, so a zero keeps its sign, and the places."""
+    if x.ndim == 0:
+        return x, places
+    values = jnp.take_along_axis(x, places, dim, mode="clip")
+    return (values, places) if keepdim else (values.squeeze(dim), places.squeeze(dim))
+
+
 @lowers(aten.max.dim)
 def max_dim(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-    return amax(x, dim, keepdim), argmax(x, dim, keepdim)
+    return _with_values(x, argmax(x, dim, True), dim, keepdim)
 
 
 @lowers(aten.min.dim)
 def min_dim(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-    return amin(x, dim, keepdim), argmin(x, dim, keepdim)
+    return _with_values(x, argmin(x, dim, True), dim, keepdim)
 
 
 @lowers(aten.var_mean.correction, promote=Promote.WIDEN)
 def var_mean(
     x: Array, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Array, Array]:
-    reduced, count = axes(dim, x.ndim), _count(x, dim)
-    average = jnp.sum(x, reduced, keepdims=True) / count
-    squares = jnp.sum(_abs_squared(x - average), reduced, keepdims=keepdim)
-    freedom = max(0, count - (1 if correction is None else correction))
+    """In double precision, as on the CPU, so that squares neither overflow nor vanish."""
+    if x.dtype.kind == "c":
+        real, imag = (
+            var_mean(part, dim, correction=correction, keepdim=keepdim) for part in (x.real, x.imag)
+        )
+        return real[0] + imag[0], lax.complex(real[1], imag[1])
+    x, reduced = convert(x, np.float64), axes(dim, x.ndim)
+    average = means.mean(x, reduced)
+    squares = jnp.sum(jnp.square(x - average), reduced, keepdims=keepdim)
+    freedom = max(0, _count(x, dim) - (1 if correction is None else correction))
     return squares / freedom, average.reshape(squares.shape)
 
 

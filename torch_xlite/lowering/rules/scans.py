@@ -9,7 +9,7 @@ import torch
 from jax import Array, lax
 
 from torch_xlite.lowering import library
-from torch_xlite.lowering.promotion import Promote, convert, widen
+from torch_xlite.lowering.promotion import Promote, convert, is_inexact, widen
 from torch_xlite.lowering.registry import lowers
 from torch_xlite.lowering.shapes import axis
 from torch_xlite.runtime.dtypes import Spec
@@ -29,28 +29,28 @@ def _by_aten(op: Any, x: Array, dim: int, options: tuple[Any, ...], *dtypes: Any
     return [jnp.moveaxis(result, -1, dim) for result in results]
 
 
-def _accumulate(op: Any, function: Scan, x: Array, dim: int, out: Spec) -> Array:
-    x = widen(convert(x, out.dtype))
+def _accumulate(op: Any, function: Scan, x: Array, dim: int, *options: Any) -> Array:
+    """In double precision, as on the CPU."""
     if library.suits_rows(x):
-        return _by_aten(op, x, dim, (None,), x.dtype)[0]
-    return _scan(function, x, dim)
+        return _by_aten(op, x, dim, options, x.dtype)[0]
+    wide = jnp.promote_types(x.dtype, np.float64) if is_inexact(x.dtype) else x.dtype
+    return _scan(function, convert(x, wide), dim)
 
 
 @lowers(aten.cumsum)
 def cumsum(x: Array, dim: int, *, out: Spec) -> Array:
-    return _accumulate(aten.cumsum.default, lax.cumsum, x, dim, out)
+    return _accumulate(aten.cumsum.default, lax.cumsum, widen(convert(x, out.dtype)), dim, None)
 
 
 @lowers(aten.cumprod)
 def cumprod(x: Array, dim: int, *, out: Spec) -> Array:
-    return _accumulate(aten.cumprod.default, lax.cumprod, x, dim, out)
+    return _accumulate(aten.cumprod.default, lax.cumprod, widen(convert(x, out.dtype)), dim, None)
 
 
 @lowers(aten.logcumsumexp, aten._logcumsumexp, promote=Promote.WIDEN)
 def logcumsumexp(x: Array, dim: int) -> Array:
-    if x.dtype.kind == "c":
-        return _scan(_complex_logcumsumexp, x, dim)
-    return _scan(lambda x, along: lax.associative_scan(jnp.logaddexp, x, axis=along), x, dim)
+    function = _complex_logcumsumexp if x.dtype.kind == "c" else lax.cumlogsumexp
+    return _accumulate(aten.logcumsumexp.default, function, x, dim)
 
 
 def _complex_logcumsumexp(x: Array, dim: int) -> Array:
@@ -74,9 +74,9 @@ def _running_extreme(op: Any, function: Scan, x: Array, dim: int) -> tuple[Array
     if library.suits_rows(x):
         values, places = _by_aten(op, x, dim, (), x.dtype, np.int64)
         return values, places
-    values = function(x, dim)
-    places = lax.broadcasted_iota(np.int64, x.shape, dim)
-    return values, lax.cummax(jnp.where((x == values) | (x != x), places, 0), dim)
+    met = (x == function(x, dim)) | (x != x)
+    places = lax.cummax(jnp.where(met, lax.broadcasted_iota(np.int64, x.shape, dim), 0), dim)
+    return jnp.take_along_axis(x, places, dim, mode="clip"), places
 
 
 @lowers(aten.cummax, promote=Promote.WIDEN)
