@@ -1,4 +1,8 @@
-"""Sorting, selection by rank, and searching. NaN ranks highest, and -0 equals 0."""
+"""Sorting, selection by rank, and searching. NaN ranks highest, and -0 equals 0.
+
+Of equal elements the earlier comes first. Most of ATen's kernels leave that to chance, so neither
+the rules nor their `host` functions take the places of ties from those.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
+from torch import Tensor
 
 from torch_xlite.lowering import library
 from torch_xlite.lowering.checks import Bounds
@@ -63,21 +68,55 @@ def _select(x: Array, dim: int, out: Spec, choose: Callable[[Array], Array]) -> 
     return values.reshape(out.shape), places.reshape(out.shape)
 
 
-@lowers(aten.sort.stable)
+def _sort_on_host(x: Tensor, *, stable: bool | None, dim: int, descending: bool) -> Any:
+    return x.sort(stable=True, dim=dim, descending=descending)
+
+
+@lowers(aten.sort.stable, host=_sort_on_host)
 def sort(
     x: Array, *, stable: bool | None, dim: int, descending: bool, out: Spec
 ) -> tuple[Array, Array]:
     return _select(x, dim, out, lambda rows: _order(rows, descending))
 
 
-@lowers(aten.topk)
+def _topk_on_host(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> Any:
+    if x.ndim == 0 or x.numel() == 0 or k == 0:
+        return x.topk(k, dim, largest)
+    # Only these elements can be chosen: the first k, and all that tie with the last of those.
+    last = x.topk(k, dim, largest).values.narrow(dim, k - 1, 1)
+    beaten = (x < last) | (last.isnan() & ~x.isnan()) if largest else (x > last)
+    count = x.shape[dim] - int(beaten.sum(dim).min())
+    places = x.topk(count, dim, largest, sorted=False).indices.sort(dim).values
+    values, order = x.gather(dim, places).sort(stable=True, dim=dim, descending=largest)
+    return values.narrow(dim, 0, k).clone(), places.gather(dim, order.narrow(dim, 0, k))
+
+
+def _first_by_aten(rows: Array, k: int, largest: bool) -> Array:
+    """As the start of `_order`. The kernel sees no ties, since each key ends in its place."""
+
+    def least(keys: Array) -> Array:
+        places = lax.broadcasted_iota(np.int64, rows.shape, rows.ndim - 1)
+        packed = keys.astype(np.int64) << 31 | places
+        return _aten_places(aten.topk.default, packed, k, k, -1, False, True)
+
+    keys = ~_keys(rows) if largest else _keys(rows)
+    if keys.dtype.itemsize < 8:
+        return least(keys)
+    # These leave no room for a place, so they are ranked only against the last to be chosen.
+    last = _pick(keys, _aten_places(aten.topk.default, rows, k, k, -1, largest, True)[..., -1:])
+    chosen = least((keys >= last).astype(np.int8) + (keys > last))
+    return _pick(chosen, _order(_pick(keys, chosen)))
+
+
+@lowers(aten.topk, host=_topk_on_host)
 def topk(
     x: Array, k: int, dim: int, largest: bool, ordered: bool, *, out: Spec
 ) -> tuple[Array, Array]:
     def choose(rows: Array) -> Array:
-        partial = widen(rows).dtype == np.float32
-        if k and library.suits_rows(rows) and not (partial and rows.size == rows.shape[-1]):
-            return _aten_places(aten.topk.default, rows, k, k, -1, largest, True)
+        partial, length = widen(rows).dtype == np.float32, rows.shape[-1]
+        by_xla = (partial and rows.size == length) or length >> 31
+        if k and library.suits_rows(rows) and not by_xla:
+            return _first_by_aten(rows, k, largest)
         if not partial:
             return _order(rows, largest)[..., :k]
         # XLA's partial sort takes only float32, has one thread, and goes by the signs of NaNs and
@@ -88,12 +127,27 @@ def topk(
     return _select(x, dim, out, choose)
 
 
-@lowers(aten.kthvalue)
+def _kept(values: Tensor, places: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return (values, places) if keepdim else (values.squeeze(dim), places.squeeze(dim))
+
+
+def _kthvalue_on_host(x: Tensor, k: int, dim: int, keepdim: bool) -> Any:
+    value = x.kthvalue(k, dim, keepdim=True).values
+    places = ((x == value) | (x.isnan() & value.isnan())).max(dim, keepdim=True).indices
+    return _kept(x.gather(dim, places), places, dim, keepdim)
+
+
+@lowers(aten.kthvalue, host=_kthvalue_on_host)
 def kthvalue(x: Array, k: int, dim: int, keepdim: bool, *, out: Spec) -> tuple[Array, Array]:
+    """The place is the first that holds the value."""
+
     def choose(rows: Array) -> Array:
         if library.suits_rows(rows):
-            return _aten_places(aten.kthvalue.default, rows, 1, k, -1, True)
-        return _order(rows)[..., k - 1 : k]
+            place = _aten_places(aten.kthvalue.default, rows, 1, k, -1, True)
+        else:
+            place = _order(rows)[..., k - 1 : k]
+        keys = _keys(rows)
+        return jnp.argmax(keys == _pick(keys, place), -1, keepdims=True)
 
     return _select(x, dim, out, choose)
 
@@ -121,17 +175,32 @@ def nanmedian_dim(x: Array, dim: int, keepdim: bool, *, out: Spec) -> tuple[Arra
     return _select(x, dim, out, _middle)
 
 
-@lowers(aten.median)
+def _of_all_on_host(median: Callable[..., Any]) -> Callable[[Tensor], Tensor]:
+    """Only the kernel for a dimension breaks the tie of 0 and -0 by their places."""
+    return lambda x: median(x.flatten(), 0).values if x.numel() else median(x)
+
+
+@lowers(aten.median, host=_of_all_on_host(torch.median), host_if=is_inexact)
 def median(x: Array, *, out: Spec) -> Array:
     return _select(x.ravel(), 0, out, _middle_or_nan)[0] if x.size else jnp.asarray(np.nan)
 
 
-@lowers(aten.nanmedian)
+@lowers(aten.nanmedian, host=_of_all_on_host(torch.nanmedian), host_if=is_inexact)
 def nanmedian(x: Array, *, out: Spec) -> Array:
     return _select(x.ravel(), 0, out, _middle)[0] if x.size else jnp.asarray(np.nan)
 
 
-@lowers(aten.mode)
+def _mode_on_host(x: Tensor, dim: int, keepdim: bool) -> Any:
+    if x.ndim == 0 or x.numel() == 0:
+        return x.mode(dim, keepdim)
+    values, order = x.sort(stable=True, dim=dim)
+    rank = torch.ones_like(order).cumsum(dim) - 1
+    run_start = (rank * (values != values.roll(1, dim))).cummax(dim).values
+    end = (rank - run_start).argmax(dim, keepdim=True)
+    return _kept(values.gather(dim, end), order.gather(dim, end), dim, keepdim)
+
+
+@lowers(aten.mode, host=_mode_on_host)
 def mode(x: Array, dim: int, keepdim: bool, *, out: Spec) -> tuple[Array, Array]:
     def choose(rows: Array) -> Array:
         order, last = _order(rows), rows.ndim - 1
