@@ -36,11 +36,17 @@ GAPS: list[Gap] = [
         "The result's angle is near 1e20, so the last bit of a logarithm decides its direction.",
     ),
     Gap(
-        "true_divide",
-        "gradcheck",
-        "",
-        "The gradients are right, but two backward passes can be fused differently and then differ "
-        "in the last bit. `gradcheck` refuses that unless it is given a `nondet_tol`.",
+        "square",
+        "reference_inputs",
+        "complex64",
+        "A product overflows. For a tensor with gaps the CPU fuses it with an addition, and has an "
+        "infinity. For a contiguous one it has NaN, as xlite has for both.",
+    ),
+    Gap(
+        "nn.functional.silu.complex",
+        "reference_inputs",
+        "complex64",
+        "Next to a pole, two of a million elements are 4e-6 from the CPU's, relatively.",
     ),
     Gap(
         "cov linalg.svd svd nn.Transformer",
