@@ -80,7 +80,7 @@ def _cast(tree: Any, dtypes: dict[torch.dtype, torch.dtype]) -> Any:
 
 
 def _dtypes_in(arguments: tuple[Any, ...]) -> set[torch.dtype]:
-    found = {
+    found: set[Any] = {
         torch.complex128 if isinstance(leaf, complex) else getattr(leaf, "dtype", leaf)
         for leaf in leaves(arguments)
         if isinstance(leaf, torch.Tensor | torch.dtype | complex)

@@ -71,9 +71,9 @@ def call(
             words.append(int(isinstance(argument, Cut)))
         else:
             words += [-1] if argument is None else [np.size(argument), *np.ravel(argument)]
-    for array in (*operands, *results.values()):
-        if array.dtype not in (*_REAL, np.bool_):  # When the program runs, all of it would fail.
-            raise TypeError(f"{op} cannot be called on {array.dtype} inside a program")
+    for dtype in [x.dtype for x in operands] + [spec.dtype for spec in results.values()]:
+        if dtype not in (*_REAL, np.bool_):  # When the program runs, all of it would fail.
+            raise TypeError(f"{op} cannot be called on {dtype} inside a program")
     return jax.ffi.ffi_call(_TARGET, [jax.ShapeDtypeStruct(*spec) for spec in results.values()])(
         *operands,
         name=op._schema.name,
