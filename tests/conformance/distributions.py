@@ -9,7 +9,7 @@ import math
 import torch
 from torch.testing._comparison import default_tolerances
 
-LEVELS = torch.tensor([0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1], dtype=torch.float64)
+LEVELS = torch.tensor([0.02, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.98, 1], dtype=torch.float64)
 """The quantiles at which two distributions are compared."""
 FALSE_ALARMS = 1e-7
 """About the chance that one comparison of equal distributions fails, for a new seed."""
@@ -63,9 +63,8 @@ def _slack(x):
 
 def _is_lower(a, b):
     """Whether `a` is below some quantile more often than `b`, in one element or over all."""
-    places = (LEVELS * (len(b) - 1)).long()
-    limits = b.sort(0).values[places]
-    limits = torch.cat([limits, a.sort(0).values[places]])
+    # Quantiles of one set alone would favour that set.
+    limits = torch.cat([a, b]).sort(0).values[(LEVELS * (len(a) + len(b) - 1)).long()]
     a, b = ((x[:, None] < limits).float() for x in (a, b))
     a, b = (torch.cat([x, x.mean(2, keepdim=True)], 2) for x in (a, b))
     error = (torch.cat([a, b]).var(0) * 2 / len(a)).sqrt()

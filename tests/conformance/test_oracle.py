@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
-from conformance import oracle
+from conformance import distributions, oracle
 from conformance.samples import pull_back
 from support import forget_programs, sample
 from torch.testing._internal.common_device_type import tol, toleranceOverride
@@ -137,6 +137,11 @@ RANDOM_FAULTS = {
 def test_right_distribution_passes(name):
     right, _ = RANDOM_FAULTS[name]
     assert check(right, right, shape=(8, 8), gradients=True) == 1
+
+
+def test_many_elements_raise_no_false_alarm():
+    ours, theirs = sample(2, oracle.DRAWS, 2000)
+    distributions.check({"output": ours}, {"output": theirs})
 
 
 @pytest.mark.parametrize("fault", RANDOM_FAULTS)
