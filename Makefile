@@ -3,9 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 RUN := $(VENV)/bin/python
+PORTABLE := XLITE_BACKEND=portable $(RUN) -m pytest -q -n auto tests/conformance/test_ops.py \
+	tests/test_random_computations.py tests/test_random_programs.py tests/test_rounding.py
 CSRC := $(wildcard csrc/*)
 
-.PHONY: build demo test test-slow test-sanitized conformance bench lint format clean
+.PHONY: build demo test test-portable test-slow test-sanitized conformance bench lint format clean
 
 build: $(VENV)/.built
 
@@ -23,6 +25,10 @@ demo: build
 
 test: build
 	$(RUN) -m pytest -q -n auto
+	CONFORMANCE_ONE_IN=12 $(PORTABLE)
+
+test-portable: build
+	$(PORTABLE)
 
 test-slow: build
 	$(RUN) -m pytest -q -m slow

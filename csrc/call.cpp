@@ -55,7 +55,7 @@ c10::Scalar number_in(const at::Tensor& tensor) {
   return tensor.item();
 }
 
-// A dynamic slice clamps silently, so compiler/layout.py takes one only on this proof: at each of
+// A dynamic slice clamps silently, so ir/layout.py takes one only on this proof: at each of
 // its strides, the tensor stays within one row of the storage.
 bool wraps(const at::Tensor& tensor) {
   c10::SmallVector<std::pair<int64_t, int64_t>, 6> dims;

@@ -1,6 +1,7 @@
 #include "kernel.h"
 
 #include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/library.h>
@@ -25,9 +26,9 @@ struct Op {
 
 // The fields of graph.call.Plan.
 struct Plan {
-  py::object function;               // Takes (signature, slots, words), or the arguments if
-  py::object signature;              // this is None.
-  std::vector<c10::IValue> results;  // Meta tensors stand for those to allocate.
+  py::object function;                         // Takes (signature, slots, words, caller), or the
+  py::object signature;                        // arguments if this is None.
+  std::vector<c10::IValue> results;            // Meta tensors stand for those to allocate.
   std::vector<std::optional<size_t>> aliases;  // The argument that a result is, if any.
   std::optional<uint64_t> draws;
 };
@@ -143,7 +144,8 @@ void record(const Plan& plan, Call& call) {
     PyTuple_SET_ITEM(slots.ptr(), i, py::int_(call.slots[i]).release().ptr());
   }
   const py::bytes words(reinterpret_cast<char*>(call.words.data()), call.words.size_in_bytes());
-  PyObject* arguments[] = {plan.signature.ptr(), slots.ptr(), words.ptr()};
+  const py::int_ thread(caller());
+  PyObject* arguments[] = {plan.signature.ptr(), slots.ptr(), words.ptr(), thread.ptr()};
   const auto done = py::reinterpret_steal<py::object>(
       PyObject_Vectorcall(plan.function.ptr(), arguments, std::size(arguments), nullptr));
   if (!done) throw py::error_already_set();
@@ -196,6 +198,16 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
 }
 
 }  // namespace
+
+uint64_t caller() {
+  // A backward pass runs on a thread of PyTorch's. Its first node was made by the user's.
+  thread_local std::pair<int, uint64_t> pass{-1, 0};
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (task >= 0 && task != pass.first) {
+    if (const auto node = torch::autograd::get_current_node()) pass = {task, node->thread_id()};
+  }
+  return task >= 0 && task == pass.first ? pass.second : at::RecordFunction::currentThreadId();
+}
 
 void claim(const std::vector<std::string>& ops) {
   static auto& library = *new torch::Library(torch::Library::IMPL, "aten",

@@ -9,6 +9,7 @@
 #include <xla/ffi/api/ffi.h>
 
 #include <future>
+#include <latch>
 
 namespace xlite {
 namespace {
@@ -105,12 +106,13 @@ ffi::Error run_piece(const Work& work, int64_t piece) {
 }
 
 // OpenMP starts a team for each thread that uses it, so all uncut calls go through one thread.
-ffi::Error run_uncut(const Work& work) {
+ffi::Error run_uncut(const Work& work, int threads) {
   static auto* thread = new c10::ThreadPool(1);
   auto result = std::make_shared<std::promise<ffi::Error>>();
   auto future = result->get_future();
-  thread->run([&work, result] {
-    omp_set_num_threads(at::get_num_threads());
+  thread->run([&work, result, threads] {
+    at::internal::lazy_init_num_threads();  // Or ATen would do so later, with another count.
+    omp_set_num_threads(threads);
     result->set_value(attempt(work, 0));
   });
   return future.get();
@@ -120,9 +122,11 @@ ffi::Error run_uncut(const Work& work) {
 ffi::Future schedule(ffi::ThreadPool pool, int64_t pieces, const Work& work) {
   ffi::CountDownPromise done(pieces);
   ffi::Future future(done);
+  const auto threads = pool.num_threads();
   for (int64_t piece = 0; piece < pieces; ++piece) {
-    pool.Schedule(
-        [=]() mutable { done.CountDown(pieces > 1 ? run_piece(work, piece) : run_uncut(work)); });
+    pool.Schedule([=]() mutable {
+      done.CountDown(pieces > 1 ? run_piece(work, piece) : run_uncut(work, threads));
+    });
   }
   return future;
 }
@@ -187,7 +191,29 @@ ffi::Error nothing(ffi::RemainingArgs, ffi::RemainingRets) { return ffi::Error::
 
 XLA_FFI_DEFINE_HANDLER(kNothing, nothing, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
 
+// XLA has each of its threads flush denormal numbers to zero, and the caller's during a program.
+// With `everywhere`, every task waits for the others, so that each thread of the pool takes one.
+ffi::Error keep_denormals(ffi::ThreadPool pool, ffi::RemainingRets, bool everywhere) {
+  at::globalContext().setFlushDenormal(false);
+  if (!everywhere) return ffi::Error::Success();
+  const auto all = std::make_shared<std::latch>(pool.num_threads() + 1);
+  for (int64_t thread = 0; thread < pool.num_threads(); ++thread) {
+    pool.Schedule([all] {
+      at::globalContext().setFlushDenormal(false);
+      all->arrive_and_wait();
+    });
+  }
+  all->arrive_and_wait();
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER(
+    kKeepDenormals, keep_denormals,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingRets().Attr<bool>("everywhere"));
+
 }  // namespace
+
+void* denormals_handler() { return reinterpret_cast<void*>(kKeepDenormals); }
 
 void* nothing_handler() { return reinterpret_cast<void*>(kNothing); }
 

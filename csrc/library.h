@@ -3,13 +3,16 @@
 
 namespace xlite {
 
-// The XLA FFI handler. torch_xlite/lowering/library.py writes the calls.
+// The XLA FFI handler. torch_xlite/backends/cpu/library.py writes the calls.
 void* library_handler();
 
-// A handler that copies into a box of an array, for torch_xlite/compiler/cpu/updates.py.
+// A handler that copies into a box of an array, for torch_xlite/backends/cpu/updates.py.
 void* update_handler();
 
-// A handler that leaves its results as it finds them. torch_xlite/runtime/scratch.py says why.
+// A handler that leaves its results as it finds them. torch_xlite/backends/cpu/buffers.py says why.
 void* nothing_handler();
+
+// Stops XLA's threads from flushing denormal numbers to zero.
+void* denormals_handler();
 
 }  // namespace xlite

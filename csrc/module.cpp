@@ -3,6 +3,8 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <csignal>
+
 #include "allocator.h"
 #include "clean_state.h"
 #include "collectives.h"
@@ -24,6 +26,19 @@ PYBIND11_MODULE(_C, m) {
   m.attr("NOTHING_HANDLER") = pybind11::capsule(xlite::nothing_handler());
   m.attr("LIBRARY_HANDLER") = pybind11::capsule(xlite::library_handler());
   m.attr("UPDATE_HANDLER") = pybind11::capsule(xlite::update_handler());
+  m.attr("DENORMALS_HANDLER") = pybind11::capsule(xlite::denormals_handler());
+  // Calls `signal.signal`, which would also replace a handler that C code has put before Python's.
+  m.def("swap_handler", [](pybind11::handle signal, int number, pybind11::handle handler) {
+    struct sigaction kept;
+    sigaction(number, nullptr, &kept);
+    pybind11::object before = signal(number, handler);
+    sigaction(number, &kept, nullptr);
+    return before;
+  });
+  m.def("without_arguments", [](pybind11::function function) {
+    return pybind11::cpp_function([function](pybind11::args) { function(); });
+  });
+  m.def("caller", xlite::caller);
   m.def("claim", xlite::claim);
   m.def("drain_dead_slots", xlite::drain_dead_slots);
   m.def("land_finished_collectives", xlite::land_finished_collectives,

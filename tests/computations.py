@@ -24,7 +24,7 @@ MAX_ELEMENTS = 1 << 21
 MAX_WORK = 1 << 25
 """Multiplications in one product."""
 
-_TUNED = re.compile(r"torch_xlite\.(compiler\.(cpu|build)|lowering)\b")
+_TUNED = re.compile(r"torch_xlite\.(backends\.cpu|lowering)\b")
 
 
 @functools.cache

@@ -8,12 +8,14 @@ import sys
 import textwrap
 from unittest import mock
 
+import pytest
 import torch
 from torch.testing._internal import common_utils
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.utils import _pytree as pytree
 
 from torch_xlite.compiler import tiers
+from torch_xlite.graph.tape import tapes
 
 
 class TestCase(common_utils.TestCase):
@@ -43,9 +45,15 @@ def forget_programs():
     tiers._family.cache_clear()
 
 
+def needs_cpu_backend():
+    if not tapes[0].backend.interprets:
+        pytest.skip("This backend compiles everything")
+
+
 @contextlib.contextmanager
 def op_by_op():
     """Outside strict(), run every tape as one whose shapes never settle."""
+    needs_cpu_backend()
     forget_programs()
     with mock.patch.multiple(tiers, COMPILE_COST=math.inf, FULL_BUDGET=math.inf):
         yield

@@ -150,7 +150,7 @@ class TestCpuForms(TestCase):
             return x.sum(0)
 
         def addresses():
-            idle = tapes[torch.device(device).index].device.scratch._idle
+            idle = tapes[torch.device(device).index].backend.pool._idle
             return {buffer.unsafe_buffer_pointer() for same in idle.values() for buffer in same}
 
         torch.xlite.empty_cache()

@@ -87,8 +87,17 @@ class TestDiskCache(TestCase):
 
     def test_programs_for_other_cores_are_kept_apart(self, device):
         self.start(device)
+        self.addCleanup(disk._environment.cache_clear)
         with mock.patch("os.sched_getaffinity", return_value=os.sched_getaffinity(0) | {4096}):
+            disk._environment.cache_clear()
             self.assertEqual(self.start(device), (1, 0))
+        disk._environment.cache_clear()
+        threads = torch.get_num_threads()
+        torch.set_num_threads(threads + 1)
+        try:
+            self.assertEqual(self.start(device), (1, 0))
+        finally:
+            torch.set_num_threads(threads)
         self.assertEqual(self.start(device), (0, 1))
 
     def test_another_version_or_processor_does_not_load_it(self, device):

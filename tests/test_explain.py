@@ -106,7 +106,7 @@ class TestExplain(Fresh):
         with torch.xlite.explain() as report:
             torch.xlite.call_jax(abs, sample(2).to(device).tanh()).cpu()
         self.assertIn(
-            "s1 = tanh(s0)  # float32[2]\n    s2 = call_jax('abs', [s1])", report.graph(0)
+            "t0 = tanh(s0)  # float32[2]\n    t1 = call_jax('abs', [t0])", report.graph(0)
         )
         self.assertRegex(report.stablehlo(0), r"(?s)stablehlo\.tanh.*stablehlo\.abs")
         self.assertEqual(torch.xlite.metrics().compiles, 1)

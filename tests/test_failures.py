@@ -1,14 +1,20 @@
-"""A failure loses only what depends on it, and what it loses never reads as a value."""
+"""A failed op and its dependents overwrite nothing, and their results never read as values."""
 
 import copy
+import io
 import resource
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
-from support import TestCase, forget_programs, instantiate, op_by_op, run_script, sample
+import torch.nn.functional as F
+from support import TestCase, filled, forget_programs, instantiate, op_by_op, run_script, sample
+from torch import nn
 from torch.testing._internal.common_utils import parametrize
 
 from torch_xlite.compiler import build, tiers
@@ -34,13 +40,36 @@ OVERWRITES = {
 }
 
 
+# Each takes a buffer of four rows and an index that is out of range.
+REFUSED = {
+    "put": lambda x, bad: x.index_put_((bad,), x.new_tensor(5)),
+    "accumulate": lambda x, bad: x.index_put_((bad,), x.new_tensor(5), accumulate=True),
+    "index_copy": lambda x, bad: x.index_copy_(0, bad[1:], x.new_ones(1, 3)),
+    "index_add": lambda x, bad: x.index_add_(0, bad, x.new_ones(2, 3)),
+    "index_fill_of_a_view": lambda x, bad: x[:, 1].index_fill_(0, bad, 7),
+    "scatter_of_a_transpose": lambda x, bad: x.t().scatter_(1, bad[None], 7),
+    "scatter_mean": lambda x, bad: x.scatter_reduce_(
+        0, bad[None], x[:1] + 1, "mean", include_self=False
+    ),
+    "out": lambda x, bad: torch.index_select(x + 1, 0, bad, out=x[:2]),
+    "dependent_whole": lambda x, bad: x.add_(x[bad].sum()),
+    "dependent_window": lambda x, bad: x[1:3].copy_(x[bad]),
+    "dependent_columns": lambda x, bad: x[:2, ::2].copy_(x[bad][:, :2]),
+    "dependent_copy": lambda x, bad: x.copy_(x[bad].repeat(2, 1)),
+    "dependent_scatter": lambda x, bad: x.index_copy_(0, bad % 4, x[bad]),
+    "dependent_foreach": lambda x, bad: torch._foreach_add_([x], [x[bad].repeat(2, 1)]),
+    "dependent_decomposition": lambda x, bad: x.addr_(x[bad][0, :1].expand(4), x[0] + 1),
+    "after_a_refused_write": lambda x, bad: x.index_fill_(0, bad, 7).add_(1),
+}
+
+
 def refusing(op):
     """Patch XLA to refuse each program that has the op."""
 
-    def compile_graph(graph, device):
+    def compile_graph(graph, backend):
         if any(signature.op is op for signature in graph.signatures):
             raise jax.errors.JaxRuntimeError("INTERNAL: refused")
-        return build.compile_graph(graph, device)
+        return build.compile_graph(graph, backend)
 
     return mock.patch.object(tiers, "compile_graph", compile_graph)
 
@@ -108,11 +137,99 @@ class TestFailures(TestCase):
         def explode(x):
             return jax.pure_callback(lambda _: 1 / 0, x, x)
 
-        kept = torch.ones(3).to(device)
-        lost = torch.xlite.call_jax(explode, kept)
+        updated, kept = (torch.ones(3, device=device) for _ in range(2))
+        torch.xlite.synchronize()
+        lost = torch.xlite.call_jax(explode, updated.add_(1))
+        kept += lost
         for _ in range(2):
             self.assertRaisesRegex(RuntimeError, "results are lost", lost.tolist)
-        self.assertEqual((kept + 1).tolist(), [2, 2, 2])
+        self.assertEqual((updated.tolist(), kept.tolist()), ([2] * 3, [1] * 3))
+
+    @parametrize("tier", ["compiled", "op_by_op"])
+    @parametrize("dtype", [torch.float32, torch.bfloat16])
+    def test_a_refused_write_leaves_the_buffer_as_it_was(self, device, dtype, tier):
+        host = sample(4, 3).to(dtype)
+        with op_by_op() if tier == "op_by_op" else torch.xlite.strict():
+            for index in (4, 3):  # The second finds the program of the first, and is in range.
+                buffers = {name: host.to(device).mul_(2) for name in REFUSED}
+                for name, write in REFUSED.items():
+                    write(buffers[name], torch.tensor([0, index]).to(device) * 1)
+                if index == 4:
+                    self.assertRaisesRegex(IndexError, "out of bounds", torch.xlite.synchronize)
+                for name, write in REFUSED.items():
+                    expected = host * 2
+                    if index == 3:
+                        write(expected, torch.tensor([0, 3]))
+                    self.assertEqual(buffers[name].cpu(), expected, msg=name)
+
+    def test_a_guarded_write_stays_in_place(self, device):
+        table, index = torch.zeros(1 << 16, 8, device=device), torch.tensor([1, 5]).to(device)
+        torch.xlite.synchronize()
+        with torch.xlite.strict(), torch.xlite.explain() as report:
+            row = table[index + 1] + 1
+            table[index + 2] = row
+            table[7:9] = row
+            table.index_copy_(0, index[:1] * 1, row[:1])
+            self.assertEqual(table[:10, 0].tolist(), [0, 1, 0, 1, 0, 0, 0, 1, 1, 0])
+        self.assertNotRegex(report.stablehlo(0), "select.*(65536x8|524288)")
+
+    def test_a_write_that_fails_halfway(self, device):
+        for tier in (op_by_op, torch.xlite.strict):
+            with tier():
+                x = torch.tensor([8, 8]).to(device).add_(0)
+                x //= torch.tensor([2, 0]).to(device)
+                self.assertRaisesRegex(RuntimeError, "ZeroDivisionError", x.tolist)
+                self.assertEqual(x.tolist(), [8, 8])
+
+    def test_a_write_from_a_lost_tensor_is_refused_aloud(self, device):
+        (lost, pattern), total = self.lose(device, "index"), torch.ones(()).to(device)
+        total += lost.sum()
+        self.assertRaisesRegex(IndexError, pattern, total.item)
+        self.assertEqual(total.add_(1).item(), 2)
+
+    @parametrize("accumulated", [False, True])
+    def test_the_documented_loop_skips_only_the_bad_batch(self, device, accumulated):
+        start = filled(nn.Sequential(nn.Embedding(10, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)))
+
+        def train(ids):
+            model = copy.deepcopy(start).to(ids.device)
+            optimizer, skipped = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), []
+            for batch in range(5):
+                try:
+                    optimizer.zero_grad(set_to_none=not accumulated)
+                    F.cross_entropy(model(ids + (50 if batch == 2 else batch)), ids % 3).backward()
+                    optimizer.step()
+                except IndexError:
+                    skipped.append(batch)
+            torch.save(model.state_dict(), io.BytesIO())
+            return skipped, list(model.parameters()), model[1].running_mean, model[1].running_var
+
+        with torch.xlite.strict():
+            self.assertMatchesCpu(train, device, torch.arange(12) % 5)
+
+    def test_an_error_goes_to_its_own_thread_and_to_readers(self, device):
+        table, bad = sample(4, 3).to(device), torch.tensor([4]).to(device)
+        with ThreadPoolExecutor(1) as other:
+            lost = other.submit(lambda: table[bad * 1]).result()
+            self.assertEqual((table * 2).cpu(), sample(4, 3) * 2)
+            self.assertRaises(IndexError, other.submit(torch.xlite.synchronize).result)
+            self.assertRaises(IndexError, lost.cpu)
+
+            lost = other.submit(lambda: table[bad * 1]).result()
+            self.assertRaises(IndexError, lost.cpu)
+            other.submit(torch.xlite.synchronize).result()
+
+            other.submit(lambda: table.index_fill_(0, bad * 1, 0)).result()
+            self.assertEqual(table.add_(1).cpu(), sample(4, 3) + 1)
+            self.assertRaises(IndexError, other.submit(torch.xlite.synchronize).result)
+
+    def test_an_error_in_a_backward_pass_goes_to_its_caller(self, device):
+        x = torch.ones(2, device=device, requires_grad=True)
+        y = x * 2
+        y.register_hook(lambda grad: grad[torch.tensor([0, 2]).to(device) * 1])
+        with self.assertRaisesRegex(IndexError, "out of bounds"):
+            y.sum().backward()
+            torch.xlite.synchronize()
 
     def test_integer_division_by_zero(self, device):
         x = torch.tensor([4, 0]).to(device)
@@ -152,6 +269,21 @@ class TestFailures(TestCase):
 
         self.assertRaisesRegex(IndexError, "out of range", step, 2)
         self.assertEqual((step(1).item(), weights.tolist()), (1, [1, 0]))
+
+
+@pytest.mark.parametrize("met", [False, True])
+def test_an_error_that_nobody_met_is_printed_at_exit(met):
+    script = f"""if True:
+        import contextlib, torch, torch_xlite
+        x = torch.zeros(3, device="xlite")
+        x[torch.tensor([9]).to("xlite") + 1] = 1
+        with contextlib.suppress(IndexError):
+            {met} and x.cpu()
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert ("index 10 is out of bounds" in done.stderr) != met
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="The cap is Linux's")

@@ -5,24 +5,28 @@ import gc
 import itertools
 import signal
 import sys
+import threading
 from inspect import CO_GENERATOR
 from unittest import mock
 
 import jax
 import torch
 import torch.nn.functional as F
-from support import TestCase, forget_programs, instantiate, op_by_op, sample
+from support import TestCase, forget_programs, instantiate, op_by_op, run_script, sample
 from torch.testing._internal.common_utils import parametrize
 
 import torch_xlite
-from torch_xlite.compiler import trace
+from torch_xlite.compiler import build
 from torch_xlite.graph.tape import tapes
 
 PACKAGE = torch_xlite.__path__[0]
 
 
 def disturb(function, moment, disturbance):
-    """Run the disturbance at that call or return within the function. False if it has fewer."""
+    """Send a signal at that call or return within the function. False if it has fewer.
+
+    Its handler is the disturbance, which Python runs at once unless it is held back.
+    """
     moments, reached = itertools.count(), []
 
     def watch(frame, event, _):
@@ -31,15 +35,14 @@ def disturb(function, moment, disturbance):
         real = event == "c_return" or (event == "call" and not code.co_flags & CO_GENERATOR)
         if real and code.co_filename.startswith(PACKAGE) and next(moments) == moment:
             reached.append(True)
-            disturbance()
+            send()
 
-    try:
-        sys.setprofile(watch)
-        function()
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.setprofile(None)
+    with handling(lambda *_: disturbance()) as send, contextlib.suppress(KeyboardInterrupt):
+        try:
+            sys.setprofile(watch)
+            function()
+        finally:
+            sys.setprofile(None)
     return bool(reached)
 
 
@@ -153,19 +156,39 @@ class TestInterruptions(TestCase):
         self.assertGreater(steps, 10)
         self.assertEqual(results[-1].cpu(), op(host))
 
-    @parametrize("stage", [(trace.Frame, "apply"), (jax.stages.Lowered, "compile")], lambda s: s[1])
+    @parametrize("stage", [(build, "emit"), (jax.stages.Lowered, "compile")], lambda s: s[1])
     def test_signals_in_a_compile(self, device, stage):
-        # A process that a shell starts in the background ignores SIGINT.
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
-        self.addCleanup(signal.signal, signal.SIGINT, before)
-        x, saved = torch.ones(3).to(device).add_(1), []
-        with preceded(*stage, lambda: signal.raise_signal(signal.SIGINT)):
-            self.assertRaises(KeyboardInterrupt, x.tolist)
-        with handling(time_out) as send, preceded(*stage, send):
+        x, saved, timed_out = torch.ones(3).to(device).add_(1), [], threading.Event()
+
+        def interrupt():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            assert timed_out.wait(60)
+
+        with handling(time_out), preceded(*stage, interrupt):
             self.assertRaises(TimeoutError, x.tolist)
-        with handling(lambda *_: saved.append(x.tolist())) as send, preceded(*stage, send):
-            self.assertEqual([x.tolist()], saved)
-        self.assertEqual(saved, [[2, 2, 2]])
+            timed_out.set()
+        self.assertEqual((x.tolist(), torch.xlite.metrics().compiles), ([2, 2, 2], 1))
+
+        def save(*_):
+            timed_out.set()
+            saved.append(x.tolist())
+
+        timed_out.clear()
+        with handling(save), preceded(*stage, interrupt):
+            self.assertEqual([x.neg_().tolist()], saved)
+        self.assertEqual(saved, [[-2, -2, -2]])
+
+    def test_ctrl_c_stops_a_tape_that_runs_op_by_op(self, device):
+        self.tier("op_by_op")
+        x, negate = torch.ones(3).to(device).add_(1).neg_(), torch.ops.aten.neg_.default
+        with (
+            handling(signal.default_int_handler) as send,
+            preceded(torch.ops.aten.add_.Tensor, "_op", send),
+            mock.patch.object(negate, "_op", side_effect=negate._op) as later,
+        ):
+            self.assertRaises(KeyboardInterrupt, x.tolist)
+            later.assert_not_called()
+        self.assertEqual(x.tolist(), [-2, -2, -2])
 
     def test_a_timeout_is_not_blamed_on_an_op_that_runs_op_by_op(self, device):
         self.tier("op_by_op")
@@ -192,6 +215,52 @@ class TestInterruptions(TestCase):
             capture, _ = tapes[count.device.index].captured(decomposition)
         gc.collect()
         self.assertEqual((capture.entries, count.item()), ([], 11))
+
+
+def test_ctrl_c_during_a_compile_ends_the_process_cleanly():
+    script = """
+        import os, signal, sys, threading, time, pytest, torch, torch_xlite
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def press():
+            frames = lambda: sys._current_frames().values()
+            while not any("backend_compile" in frame.f_code.co_name for frame in frames()):
+                time.sleep(0.001)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        layer = torch.nn.TransformerEncoderLayer(16, 2, 32, 0.0).to("xlite")
+        loss = layer(torch.randn(4, 8, 16).to("xlite")).sum()
+        threading.Thread(target=press, daemon=True).start()
+        pytest.raises(KeyboardInterrupt, loss.item)
+        sys.last_value = None  # As if nothing had caught it.
+    """
+    run_script(script)
+
+
+def test_ctrl_c_during_a_collection_is_not_swallowed():
+    script = """
+        import gc, signal, pytest, torch_xlite
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.005)
+            for _ in range(20):
+                gc.collect()
+    """
+    run_script(script)
+
+
+def test_handlers_in_c_and_the_collectors_settings_are_left_as_they_were():
+    script = """
+        import faulthandler, gc, signal, sys, torch, torch_xlite
+        signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+        faulthandler.register(signal.SIGUSR1, sys.stdout, chain=True)
+        gc.set_threshold(123, 4, 5)
+        torch.ones(2).to("xlite").tolist()
+        signal.raise_signal(signal.SIGUSR1)
+        print(gc.get_threshold())
+    """
+    printed = run_script(script)
+    assert "most recent call first" in printed and "handled\n(123, 4, 5)" in printed
 
 
 instantiate(TestInterruptions, globals())

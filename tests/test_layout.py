@@ -8,9 +8,9 @@ import pytest
 import torch
 from twins import DTYPES, bytes_covered, random_view, repeats_itself
 
-from torch_xlite.compiler import layout
-from torch_xlite.compiler.build import COMPILER_OPTIONS
+from torch_xlite.backends.portable import COMPILER_OPTIONS
 from torch_xlite.graph.tape import tapes
+from torch_xlite.ir import layout
 from torch_xlite.runtime.dtypes import storage_dtype
 
 NBYTES = 192
@@ -63,7 +63,7 @@ def test_reads_and_writes_move_exactly_the_tensors_bytes(seeds):
         def access(value, offset, new, where=where):
             return layout.read(value, where, offset), layout.write(value, where, offset, new)
 
-        with tapes[0].device.settings():
+        with tapes[0].backend.settings():
             typed = new.view(where.spec.dtype).reshape(where.shape)
             results = jax.jit(access, compiler_options=COMPILER_OPTIONS)(
                 value, x.storage_offset(), typed

@@ -54,7 +54,7 @@ def growth(step, count, memory=resident):
             step(index)
         compiles = torch.xlite.metrics().compiles
         gc.collect()
-        live = len(jax.live_arrays()), len(signatures._signatures)
+        live = len(tape.tapes[0].backend.device.client.live_arrays()), len(signatures._signatures)
         usages.append(Usage(memory(), mappings(), *live, compiles))
     return Usage(*(after - before for before, after in zip(*usages)))
 

@@ -8,8 +8,7 @@ import replay
 import torch
 from computations import Op, Program, Step
 
-from torch_xlite.compiler import build
-from torch_xlite.compiler.cpu import reductions
+from torch_xlite.backends.cpu import buffers, reductions
 from torch_xlite.lowering.rules import attention
 
 DEVICE = "xlite:0"
@@ -42,7 +41,7 @@ def test_two_thousand_programs(chunk, subtests):
 
 
 def test_sizes_follow_the_constants_of_the_passes_and_rules():
-    named = {build.MIN_BLANK // 4, reductions.MAX_RUN, attention.MIN_BLOCK}
+    named = {buffers.MIN_BLANK // 4, reductions.MAX_RUN, attention.MIN_BLOCK}
     assert named <= set(computations.thresholds(4))
 
 

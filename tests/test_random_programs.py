@@ -11,11 +11,11 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from support import forget_programs, op_by_op
+from support import forget_programs, needs_cpu_backend, op_by_op
 from twins import Twins, random_steps, run
 
-from torch_xlite.compiler import build, cpu, tiers
-from torch_xlite.compiler.cpu import spares, updates
+from torch_xlite.backends.cpu import buffers, restate, spares, updates
+from torch_xlite.compiler import tiers
 from torch_xlite.graph import tape
 
 DEVICE = "xlite:0"
@@ -96,10 +96,10 @@ def test_with_cuts_everywhere(monkeypatch):
 @pytest.fixture
 def large_forms(monkeypatch):
     """Gives arrays of any size what programs do for those of a megabyte."""
-    for module, name in [(build, "MIN_BLANK"), (updates, "MIN_BYTES"), (spares, "MIN_BYTES")]:
+    for module, name in [(buffers, "MIN_BLANK"), (updates, "MIN_BYTES"), (spares, "MIN_BYTES")]:
         monkeypatch.setattr(module, name, 1)
     monkeypatch.setattr(spares, "MIN_TOTAL_BYTES", 1)
-    monkeypatch.setattr(cpu, "MAX_BREADTH_FIRST_BYTES", 0)
+    monkeypatch.setattr(restate, "MAX_BREADTH_FIRST_BYTES", 0)
 
 
 @pytest.mark.parametrize("programs", [10, pytest.param(400, marks=pytest.mark.slow)])
@@ -112,6 +112,7 @@ def test_with_compiled_parts_between_others(monkeypatch):
     def split(family, signatures):
         return [tiers.Part(1, i % 3 > 0) for i in range(len(signatures))] if signatures[1:] else []
 
+    needs_cpu_backend()
     monkeypatch.setattr(tiers._Family, "split", split)
     run_with_variants(range(150, 165), SMALL)
     assert torch.xlite.metrics().interpreted > 0 < torch.xlite.metrics().executions

@@ -7,16 +7,8 @@ from support import TestCase, forget_programs, instantiate, sample
 
 from torch_xlite import _C
 from torch_xlite.compiler import cache
-from torch_xlite.compiler.dump import dump
 from torch_xlite.graph import tape
 from torch_xlite.graph.tape import tapes
-
-
-def pending(device):
-    """The dump of the ops that the next flush would run."""
-    recorded = tapes[torch.device(device).index]
-    dead = set(_C.drain_dead_slots(recorded.device.index))
-    return dump(recorded.executor.graph_of(recorded.entries, dead)[0])
 
 
 def buffer_of(tensor):
@@ -143,35 +135,6 @@ class TestTape(TestCase):
             self.assertCounts(1, 1)
             with self.assertRaisesRegex(RuntimeError, "ZeroDivisionError"):
                 x // y
-
-    def test_dump_of_views_and_scalars(self, device):
-        x = torch.ones(3, 4).to(device)
-        y = x[:, 1:] * 2
-        x[0].fill_(y.sum())
-        self.assertExpectedInline(
-            pending(device),
-            """\
-def program(s0: float32[3, 4]):
-    s1 = mul.Tensor(s0.as_strided([3, 3], [4, 1], $0), $1)  # float32[3, 3]
-    s2 = sum(s1)  # float32[]
-    s0.as_strided([4], [1], $2) = fill_.Tensor(s0.as_strided([4], [1], $2), s2)  # float32[4]
-    return s1, s0""",
-        )
-
-    def test_dump_of_a_layer(self, device):
-        layer = torch.nn.Linear(4, 2).to(device)
-        with torch.no_grad():
-            scores = layer(torch.ones(3, 4).to(device)).relu().amax(-2, True)
-        self.assertExpectedInline(
-            pending(device),
-            """\
-def program(s0: float32[2], s1: float32[3, 4], s2: float32[2, 4]):
-    s3 = addmm(s0, s1, s2.as_strided([4, 2], [1, 4]))  # float32[3, 2]
-    s4 = relu(s3)  # float32[3, 2]
-    s5 = amax(s4, [-2], True)  # float32[1, 2]
-    return s5""",
-        )
-        self.assertEqual(scores.shape, (1, 2))
 
 
 instantiate(TestTape, globals())

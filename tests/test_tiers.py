@@ -162,6 +162,18 @@ class TestTiers(TestCase):
                 third = torch.tensor([1], device=device) / 3
             self.assertEqual(third.tolist(), [1 / 3], rtol=0, atol=0)
 
+    def test_a_flag_set_after_a_call_does_not_reach_it(self, device):
+        self.addCleanup(torch.use_deterministic_algorithms, False)
+        self.addCleanup(torch.set_flush_denormal, False)
+        with op_by_op():
+            x = torch.zeros(3, device=device)
+            x.put_(torch.tensor([1]).to(device), torch.tensor([2.0]).to(device))
+            torch.use_deterministic_algorithms(True)
+            self.assertEqual(x.sum().item(), 2)
+            tiny = (x * 1e-40).view(torch.int32)
+            torch.set_flush_denormal(True)
+            self.assertGreater(tiny[1].item(), 0)
+
     def test_a_kernel_that_returns_its_argument_makes_no_alias(self, device):
         x = torch.ones(3).to(device).add_(1)
         same = x.abs().add_(1)

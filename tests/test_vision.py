@@ -108,8 +108,6 @@ class TestConvolution(support.TestCase):
         self.assertMatchesCpu(step, device, x, w, b)
 
     def test_only_large_ones_call_aten(self, device):
-        if tapes[0].device.platform != "cpu":
-            self.skipTest("Only the CPU platform calls ATen")
         w = sample(8, 8, 3, 3).to(device)
         small, large = (sample(2, 8, size, size).to(device) for size in (4, 64))
         self.assertNotIn("xlite_aten", stablehlo(lambda: F.conv2d(small, w)))

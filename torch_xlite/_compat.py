@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import torch
 from jax._src import config as jax_config
-from jax._src import mesh, xla_bridge
+from jax._src import lib, mesh, xla_bridge
 from jaxlib import lapack, xla_client
 
 OLD_CHOLESKY = [torch.ops.aten.cholesky] if hasattr(torch.ops.aten, "cholesky") else []
@@ -72,6 +72,17 @@ def hide_from_dynamo(code: CodeType) -> None:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def synchronous_cpu_device() -> Any:
+    """The device of a new client, which runs each program on the thread that calls it."""
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.local_devices()[0]
+
+
+def collector_callback() -> tuple[Any, Any]:
+    """What JAX has in `gc.callbacks`, and the built-in function that is all that it calls."""
+    return lib._xla_gc_callback, lib._jax.collect_garbage
 
 
 def hardware_fingerprint(device: Any) -> str:

@@ -66,14 +66,6 @@ where the runs above did not reach an entry.
 
 {failures}
 
-## Denormal numbers
-
-XLA's CPU platform takes a float32, float64 or bfloat16 number below the smallest normal one
-(1.2e-38 in float32) for zero, both as an operand and as a result, and has no option against it. So
-`1e-40 * 2` is 0, `1e-40 > 0` is false and `log(1e-40)` is `-inf`, as after
-`torch.set_flush_denormal(True)`. Copies, indexing and sorting keep such numbers, and float16 has
-them.
-
 ## What counts as right
 
 - A result is right if it is within the default tolerance of `torch.testing.assert_close` of the

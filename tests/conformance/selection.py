@@ -5,7 +5,9 @@ By default that is a slice, the same in every run. Two variables widen it:
 - `CONFORMANCE_SAMPLES`: `all`, or how many to take of each entry's.
 - `CONFORMANCE_DTYPES`: `all`, or names such as `float32,int64`.
 
-With either, or with `-k`, every kind of test runs for every entry. `-k` also gives
+`CONFORMANCE_ONE_IN=8` thins the slice to an eighth of its entries.
+
+With one of the first two, or with `-k`, every kind of test runs for every entry. `-k` also gives
 `test_values` all samples.
 """
 
@@ -20,6 +22,7 @@ from torch.testing._internal.common_device_type import ops
 
 SAMPLES = os.environ.get("CONFORMANCE_SAMPLES")
 DTYPES = os.environ.get("CONFORMANCE_DTYPES")
+ONE_IN = int(os.environ.get("CONFORMANCE_ONE_IN", "1"))
 keyword = ""
 """The `-k` expression, which conftest.py fills in."""
 matrix = []
@@ -83,7 +86,7 @@ class entries(ops):
         if DTYPES:
             return [d for d in allowed if DTYPES == "all" or name_of(d) in DTYPES.split(",")]
         choice = _seeded(op.full_name, kind)
-        if is_slice() and choice.randrange(self.one_in):
+        if is_slice() and choice.randrange(self.one_in * ONE_IN):
             return []
         others = [dtype for dtype in supported if dtype not in first] if self.other_dtypes else []
         return first + choice.sample(others, min(len(others), 1))

@@ -1,1 +1,1 @@
-"""From a tape to an XLA program."""
+"""From a graph to a program: which tier runs it, emitting JAX, and the caches."""

@@ -1,11 +1,11 @@
 """The programs that are loaded, up to a bound."""
 
-import gc
 import itertools
 import threading
 
-from torch_xlite.compiler.graph import Graph
-from torch_xlite.compiler.program import Program
+from torch_xlite.backends.portable import Backend
+from torch_xlite.backends.program import Program
+from torch_xlite.ir.graph import Graph
 
 # Linux allows a process 65,530 memory mappings by default, and the compiler crashes at that limit.
 MAX_MAPPINGS = 24_000
@@ -15,34 +15,39 @@ class ProgramCache:
     """Drops the least recently used programs when their code takes too many memory mappings."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # A signal handler may flush while it is held.
-        self._programs: dict[tuple[int, Graph], Program] = {}
+        self._lock = threading.RLock()  # A signal handler may flush within `graphs`.
+        self._programs: dict[tuple[Backend, Graph], Program] = {}
         # Kept apart from the keys, because hashing a graph takes time in proportion to its length.
         self._last_used: dict[Program, int] = {}
         self._weights: dict[Program, int] = {}
         self._clock = itertools.count()
+        self._has_garbage = False
 
     def __len__(self) -> int:
         return len(self._programs)
 
-    def get(self, device: int, graph: Graph) -> Program | None:
+    def get(self, backend: Backend, graph: Graph) -> Program | None:
         with self._lock:
-            program = self._programs.get((device, graph))
+            program = self._programs.get((backend, graph))
             if program is not None:
                 self._last_used[program] = next(self._clock)
             return program
 
-    def add(self, device: int, graph: Graph, program: Program) -> None:
+    def add(self, backend: Backend, graph: Graph, program: Program) -> None:
         # A long graph takes memory even if little code comes of it.
         weight = max(_mappings(program), len(graph.signatures) // 32)
         with self._lock:
             self._weights[program] = weight
             self._last_used[program] = next(self._clock)
-            self._programs[device, graph] = program
-            if sum(self._weights.values()) <= MAX_MAPPINGS:
-                return
-            self._shrink(MAX_MAPPINGS * 3 // 4)
-        gc.collect()  # JAX keeps an executable as long as its trace, which is cyclic garbage.
+            self._programs[backend, graph] = program
+            if sum(self._weights.values()) > MAX_MAPPINGS:
+                self._shrink(MAX_MAPPINGS * 3 // 4)
+                self._has_garbage = True
+
+    def take_garbage(self) -> bool:
+        """Whether to collect. JAX keeps a dropped program as long as its trace, which is cyclic."""
+        found, self._has_garbage = self._has_garbage, False
+        return found
 
     def graphs(self) -> list[Graph]:
         """Those of the loaded programs, the most recently used last."""

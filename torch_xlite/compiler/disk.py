@@ -18,21 +18,21 @@ import jaxlib
 import torch
 
 from torch_xlite import _compat
-from torch_xlite.compiler.graph import Graph
-from torch_xlite.compiler.program import Program
+from torch_xlite.backends.portable import Backend
+from torch_xlite.backends.program import Program
+from torch_xlite.ir.graph import Graph
+from torch_xlite.runtime import modes
 from torch_xlite.runtime.metrics import counts
-from torch_xlite.runtime.platform import Device
 
 MAX_BYTES = 1 << 30
 MAX_FILES = 2048
 
 _SUFFIX = ".xlite"  # Nothing else in the folder is ever deleted.
-_XLA_VARIABLES = "XLA_FLAGS", "PJRT_NPROC", "NPROC"  # The last two size its pool of threads.
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def load(graph: Graph, device: Device) -> Program | None:
-    path = _path(graph, device)
+def load(graph: Graph, backend: Backend) -> Program | None:
+    path = _path(graph, backend)
     if path is None:
         return None
     try:
@@ -46,7 +46,7 @@ def load(graph: Graph, device: Device) -> Program | None:
         return None  # The next `store` replaces it.
     program, code = pickle.loads(payload)
     try:
-        program.executable = _compat.deserialize(code, device.jax)
+        program.executable = _compat.deserialize(code, backend.device)
     except jax.errors.JaxRuntimeError:
         return None
     with contextlib.suppress(OSError):
@@ -55,9 +55,9 @@ def load(graph: Graph, device: Device) -> Program | None:
     return program
 
 
-def store(graph: Graph, device: Device, program: Program) -> None:
-    path = _path(graph, device)
-    if path is None or program.executable is None or any(c.transient for c in program.checks):
+def store(graph: Graph, backend: Backend, program: Program) -> None:
+    path = _path(graph, backend)
+    if path is None or program.executable is None:
         return
     code = program.executable.serialize()
     payload = pickle.dumps((dataclasses.replace(program, executable=None), code))
@@ -72,13 +72,13 @@ def store(graph: Graph, device: Device, program: Program) -> None:
         os.replace(file.name, path)
 
 
-def _path(graph: Graph, device: Device) -> Path | None:
+def _path(graph: Graph, backend: Backend) -> Path | None:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = os.environ.get("XLITE_CACHE_DIR", os.path.join(home, "torch_xlite"))
     if not folder or not all(signature.portable for signature in graph.signatures):
         return None
-    key = hashlib.sha256(_environment(device))
-    key.update(repr((_compat.optimization_settings(), _cores())).encode())
+    key = hashlib.sha256(_environment(backend))
+    key.update(repr((_compat.optimization_settings(), sorted(modes.disabled))).encode())
     key.update(b"".join([signature.digest for signature in graph.signatures]))
     key.update(repr((graph.slots, graph.dead)).encode())
     stored = {value: repr(value) for value in set(graph.stored)}
@@ -87,20 +87,14 @@ def _path(graph: Graph, device: Device) -> Path | None:
 
 
 @functools.cache
-def _environment(device: Device) -> bytes:
+def _environment(backend: Backend) -> bytes:
     """A digest of what a program depends on and a process cannot change."""
     versions = torch.__version__, jax.__version__, jaxlib.__version__
-    hardware = _compat.hardware_fingerprint(device.jax), os.cpu_count(), _cores()
-    variables = [os.environ.get(name) for name in _XLA_VARIABLES]
-    digest = hashlib.sha256(repr((versions, hardware, variables)).encode())
+    hardware = backend.fingerprint()
+    digest = hashlib.sha256(repr((versions, hardware, os.environ.get("XLA_FLAGS"))).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.digest()
-
-
-def _cores() -> int:
-    """Rules cut their work for the cores that we may use now, and XLA for those at its start."""
-    return len(os.sched_getaffinity(0))
 
 
 def _digest(path: Path, payload: bytes) -> bytes:

@@ -13,19 +13,16 @@ import dataclasses
 import functools
 import itertools
 import operator
-import weakref
 from collections import Counter
 from typing import NamedTuple
 
+from torch_xlite.backends.portable import Backend
+from torch_xlite.backends.program import Program
 from torch_xlite.compiler import disk
 from torch_xlite.compiler.build import compile_graph
 from torch_xlite.compiler.cache import programs
-from torch_xlite.compiler.graph import Graph
-from torch_xlite.compiler.interpreter import interpreted
-from torch_xlite.compiler.program import Program
-from torch_xlite.compiler.signature import Signature
-from torch_xlite.runtime import observers
-from torch_xlite.runtime.platform import Device
+from torch_xlite.ir.graph import Graph
+from torch_xlite.ir.signature import Signature
 
 COMPILE_COST = 16
 """The runs that pay for one compile."""
@@ -77,20 +74,29 @@ def _family(ops: int) -> _Family:
     return _Family()
 
 
-_families: weakref.WeakKeyDictionary[Program, _Family] = weakref.WeakKeyDictionary()
+def _ops(graph: Graph) -> int:
+    return hash(tuple(signature.op for signature in graph.signatures))
 
 
-def loaded(graph: Graph, device: Device) -> Program | None:
-    program = programs.get(device.index, graph)
-    family = program and _families.get(program)
-    if family and family.budget < FULL_BUDGET:
+def loaded(graph: Graph, backend: Backend) -> Program | None:
+    program = programs.get(backend, graph)
+    if program is not None and (family := _family(program.family)).budget < FULL_BUDGET:
         family.budget += 1
     return program
 
 
-def obtain(graph: Graph, device: Device, must_compile: bool) -> Program | list[Part]:
-    """A program for a graph that has none loaded, or the parts in which to run it."""
-    family = _family(hash(tuple(signature.op for signature in graph.signatures)))
+def choose(
+    graph: Graph, backend: Backend, must_compile: bool, passing: bool
+) -> Program | list[Part] | None:
+    """For a graph with no loaded program: one, or the parts in which to run it, or None to compile.
+
+    `passing` says that the graph is not expected to return.
+    """
+    if not graph.signatures:
+        return Program((), (), ())
+    if passing and not must_compile:
+        return _op_by_op(graph)
+    family = _family(_ops(graph))
     if len(family.recurrences) >= MAX_REMEMBERED:
         family.recurrences.clear()
     shapes = hash(graph.signatures)
@@ -98,28 +104,36 @@ def obtain(graph: Graph, device: Device, must_compile: bool) -> Program | list[P
     # A long compile is staked on shapes that may never return only if the last ones paid.
     needed = COMPILE_COST if seen or len(graph.signatures) < LONG else FULL_BUDGET
     pays = not parts and (family.budget >= needed or seen >= RECURRENCES)
-    if not (pays or must_compile or device.platform != "cpu"):
+    if not (pays or must_compile):
         family.recurrences[shapes] += 1
-        return parts or op_by_op(graph, device)
+        return parts or _op_by_op(graph)
     family.recurrences[shapes] = 1
     family.budget = max(0, family.budget - COMPILE_COST)
-    program = compiled(graph, device)
-    _families[program] = family
-    return program
+    return _stored(graph, backend)
 
 
-def op_by_op(graph: Graph, device: Device) -> Program:
-    return interpreted(graph, device, compiled)
-
-
-def compiled(graph: Graph, device: Device) -> Program:
-    program = programs.get(device.index, graph)
+def compiled(graph: Graph, backend: Backend) -> Program:
+    """The graph's program from a cache, or else a new one."""
+    program = programs.get(backend, graph) or _stored(graph, backend)
     if program is None:
-        program = disk.load(graph, device)
-        if program is None:
-            with observers.compiling(len(graph.signatures)):
-                program = compile_graph(graph, device)
-            disk.store(graph, device, program)
-        if not any(check.transient for check in program.checks):
-            programs.add(device.index, graph, program)
+        program = compile_graph(graph, backend)
+        disk.store(graph, backend, program)
+        _keep(graph, backend, program)
     return program
+
+
+def _stored(graph: Graph, backend: Backend) -> Program | None:
+    if (program := disk.load(graph, backend)) is not None:
+        _keep(graph, backend, program)
+    return program
+
+
+def _keep(graph: Graph, backend: Backend, program: Program) -> None:
+    program.family = _ops(graph)
+    programs.add(backend, graph, program)
+
+
+def _op_by_op(graph: Graph) -> Program:
+    results = graph.results()
+    inputs = tuple(slot for slot, stored in enumerate(graph.stored) if stored)
+    return Program(inputs, tuple(results), tuple(results.values()), interpreted=True)

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_xlite import backends
 from torch_xlite.graph import callbacks
 from torch_xlite.graph.tape import tapes
-from torch_xlite.runtime import platform
+from torch_xlite.runtime.process import process
 
 DeviceLike = torch.device | str | int | None
 
@@ -39,7 +40,7 @@ def is_initialized() -> bool:
 
 def device_count() -> int:
     """The number of JAX's local devices."""
-    return platform.device_count()
+    return backends.device_count()
 
 
 def current_device() -> int:
@@ -82,8 +83,8 @@ class DeviceProperties(NamedTuple):
 
 def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
     """What the device runs on. This starts JAX."""
-    found = tapes[index_of(device)].device
-    return DeviceProperties(found.jax.device_kind, found.platform, found.capacity())
+    found = tapes[index_of(device)].backend
+    return DeviceProperties(found.device.device_kind, found.device.platform, found.capacity())
 
 
 def get_device_name(device: DeviceLike = None) -> str:
@@ -111,4 +112,4 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 
 def _is_in_bad_fork() -> bool:
-    return platform.process.in_bad_fork
+    return process.in_bad_fork

@@ -4,10 +4,10 @@ import jax
 import torch
 
 from torch_xlite import _C
-from torch_xlite.compiler import layout
 from torch_xlite.device.devices import current_device
 from torch_xlite.graph.call import on_device
 from torch_xlite.graph.tape import tapes
+from torch_xlite.ir import layout
 from torch_xlite.runtime.dtypes import storage_dtype
 
 
@@ -18,16 +18,17 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
     donate the array while the tensor is in use.
     """
     require_on_device(tensor, "to_jax")
-    tape, slot = tapes[tensor.device.index], _C.slot(tensor)
-    where = layout.Layout.of(tensor)
-    with tape.lock, tape.device.settings():
-        tape.synchronize()
-        value = tape.store.share(slot) if where.whole else tape.store.value(slot)
-        plain = where.whole and tensor.is_contiguous() and not (where.conj or where.neg)
+    where, offset = layout.Layout.of(tensor), int(tensor.storage_offset())
+    plain = where.whole and tensor.is_contiguous() and not (where.conj or where.neg)
+
+    def elements(value: jax.Array | None) -> jax.Array:
         if plain and value is not None and (value.shape, value.dtype) == where.spec:
             return value
         # Nobody has proved that this offset keeps the tensor within the rows of its storage.
-        return layout.read(value, where._replace(wraps=True), int(tensor.storage_offset()))
+        found = layout.read(value, where._replace(wraps=True), offset)
+        return found.copy() if where.whole else found  # It might still be the slot's buffer.
+
+    return tapes[tensor.device.index].share(_C.slot(tensor), elements)
 
 
 def from_jax(array: jax.Array) -> torch.Tensor:
@@ -44,10 +45,8 @@ def from_jax(array: jax.Array) -> torch.Tensor:
     place = torch.device("xlite", index)
     # Or deterministic mode would record a fill, which would overwrite the array.
     tensor = _C.call_cleanly(lambda: torch.empty(array.shape, dtype=dtype, device=place))
-    tape = tapes[index]
     if array.size:
-        with tape.device.settings():
-            tape.adopt(_C.slot(tensor), jax.device_put(array, tape.device.jax))
+        tapes[index].adopt(_C.slot(tensor), array)
     return tensor
 
 

@@ -15,11 +15,11 @@ import torch
 from jax import Array
 
 from torch_xlite import _C
-from torch_xlite.compiler.layout import Layout
-from torch_xlite.compiler.signature import Operand, Signature
 from torch_xlite.device.devices import current_device
 from torch_xlite.device.exchange import require_on_device, torch_dtype
 from torch_xlite.graph.tape import tapes
+from torch_xlite.ir.layout import Layout
+from torch_xlite.ir.signature import Operand, Signature
 from torch_xlite.runtime.dtypes import Spec, array_dtype
 
 # This only gives signatures a name and a schema to be printed by. It is never dispatched.
@@ -179,7 +179,9 @@ class _Apply(torch.autograd.Function):
             for out, dtype in zip(traced.outs, traced.dtypes)
         ]
         signature = _signature(traced, tuple(map(Layout.of, inputs + outputs)))
-        tapes[device.index].record(signature, tuple(map(_C.slot, inputs + outputs)), b"")
+        tapes[device.index].record(
+            signature, tuple(map(_C.slot, inputs + outputs)), b"", _C.caller()
+        )
         return tuple(outputs)
 
     @staticmethod

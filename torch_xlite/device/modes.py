@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from torch_xlite.graph import modes
 from torch_xlite.graph.tape import tapes
+from torch_xlite.runtime import modes
 
 
 def strict() -> contextlib.AbstractContextManager[None]:

@@ -8,15 +8,15 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torch_xlite.compiler.build import lower
+from torch_xlite.backends.portable import Backend
+from torch_xlite.compiler.build import lower, op_graph
 from torch_xlite.compiler.cache import programs
-from torch_xlite.compiler.changes import first_change
-from torch_xlite.compiler.dump import dump
-from torch_xlite.compiler.graph import Graph
-from torch_xlite.compiler.signature import Signature
+from torch_xlite.ir.changes import first_change
+from torch_xlite.ir.dump import dump
+from torch_xlite.ir.graph import Graph
+from torch_xlite.ir.signature import Signature
 from torch_xlite.runtime import observers
 from torch_xlite.runtime.observers import Line, Way
-from torch_xlite.runtime.platform import Device
 
 _MAX_SHOWN = 5
 
@@ -42,19 +42,20 @@ class Report:
     def __init__(self) -> None:
         self.records: list[Record] = []
         self._lock = threading.RLock()
-        self._numbers: dict[tuple[Graph, Device], int] = {}
+        self._numbers: dict[tuple[Graph, Backend], int] = {}
         # By their ops, and by the line that flushed them, the latest graphs.
         self._by_ops = {_ops(graph): graph for graph in programs.graphs()}
         self._by_line: dict[tuple[Line, str], Graph] = {}
         self._origins: weakref.WeakKeyDictionary[Signature, Line] = weakref.WeakKeyDictionary()
 
     def graph(self, program: int) -> str:
-        """The program's ops, as text that reads like Python."""
-        return dump(list(self._numbers)[program][0])
+        """The program's op graph, as text that reads like Python."""
+        graph, backend = list(self._numbers)[program]
+        return dump(op_graph(graph, backend), graph)
 
     def stablehlo(self, program: int) -> str:
         """What XLA is given to compile for the program."""
-        return lower(*list(self._numbers)[program])[1].as_text()
+        return lower(*list(self._numbers)[program])[1].module.as_text()
 
     def __str__(self) -> str:
         by_line: dict[Line, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
@@ -90,14 +91,16 @@ class Report:
     def on_fallback(self, op: str, reason: str) -> None:
         self.records.append(Record(observers.users_line(), Way.FALLBACK, f"{op}, as {reason}"))
 
-    def on_flush(self, cause: str, graph: Graph, device: Device, way: Way, seconds: float) -> None:
+    def on_flush(
+        self, cause: str, graph: Graph, backend: Backend, way: Way, seconds: float
+    ) -> None:
         line, ops = observers.users_line(), _ops(graph)
         with self._lock:
-            is_new = way is not Way.CACHED and (graph, device) not in self._numbers
+            is_new = way is not Way.CACHED and (graph, backend) not in self._numbers
             nearest = self._by_ops.get(ops) or self._by_line.get((line, cause))
             change = first_change(nearest, graph, self._name) if is_new and nearest else None
             self._by_ops[ops] = self._by_line[line, cause] = graph
-            number = self._numbers.setdefault((graph, device), len(self._numbers))
+            number = self._numbers.setdefault((graph, backend), len(self._numbers))
             self.records.append(Record(line, way, cause, number, seconds, change))
 
     def _name(self, signature: Signature) -> str:

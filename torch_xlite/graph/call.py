@@ -3,16 +3,17 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from torch_xlite.compiler.signature import Signature
 from torch_xlite.graph.tape import Tape, tapes
+from torch_xlite.ir import trees
+from torch_xlite.ir.signature import Signature
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.schemas import OpOverload
-from torch_xlite.runtime import observers
+from torch_xlite.runtime import interruptions, observers
 
 
 class Plan(NamedTuple):
@@ -60,7 +61,7 @@ class Planner(abc.ABC):
         device: torch.device,
         positions: Mapping[tuple[int, int], tuple[int, bool]],
     ) -> Plan:
-        plan = self._plan(Call(self.op, arguments, device, positions))
+        plan = interruptions.held(lambda: self._plan(Call(self.op, arguments, device, positions)))
         for listener in observers.listeners if plan.signature else ():
             listener.on_signature(plan.signature)
         return plan if self.lasting else plan._replace(lasting=False)
@@ -69,23 +70,12 @@ class Planner(abc.ABC):
     def _plan(self, call: Call) -> Plan: ...
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, list | tuple):
-        for branch in tree:
-            yield from leaves(branch)
-    else:
-        yield tree
-
-
 def tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return trees.leaves(tree, torch.Tensor)
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any, into: Any = list) -> Any:
-    """Nested lists, or tuples if `into` says so, with the function applied to each tensor."""
-    if isinstance(tree, list | tuple):
-        return into(map_tensors(function, branch, into) for branch in tree)
-    return function(tree) if isinstance(tree, torch.Tensor) else tree
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return trees.map_only(torch.Tensor, function, tree)
 
 
 def on_device(tensor: torch.Tensor) -> bool:

@@ -1,10 +1,11 @@
 """What the C++ extension calls, by name."""
 
 from torch_xlite import _C
+from torch_xlite.backends import device_count
 from torch_xlite.graph.cuts import backward_started, recomputation_started
 from torch_xlite.graph.dispatch import describe
 from torch_xlite.graph.tape import tapes
-from torch_xlite.runtime.platform import device_count, process
+from torch_xlite.runtime.process import process
 
 __all__ = [
     "backward_started",
@@ -20,7 +21,7 @@ __all__ = [
 def start_device(index: int) -> int:
     """Start the device, and give its capacity in bytes."""
     process.refuse_bad_fork()
-    return tapes[index].device.capacity()
+    return tapes[index].backend.capacity()
 
 
 def synchronize(index: int) -> None:
@@ -32,6 +33,4 @@ def synchronize(index: int) -> None:
 def empty_cache() -> None:
     """Release deleted tensors and spare buffers. Programs stay, since they are slow to get back."""
     for tape in list(tapes.values()):
-        tape.synchronize()
-        with tape.lock:
-            tape.device.scratch.clear()
+        tape.empty_cache()

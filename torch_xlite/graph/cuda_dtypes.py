@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_xlite.graph.call import Call, leaves
+from torch_xlite.graph.call import Call
+from torch_xlite.ir import trees
 from torch_xlite.lowering import schemas
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -82,8 +83,7 @@ def _cast(tree: Any, dtypes: dict[torch.dtype, torch.dtype]) -> Any:
 def _dtypes_in(arguments: tuple[Any, ...]) -> set[torch.dtype]:
     found: set[Any] = {
         torch.complex128 if isinstance(leaf, complex) else getattr(leaf, "dtype", leaf)
-        for leaf in leaves(arguments)
-        if isinstance(leaf, torch.Tensor | torch.dtype | complex)
+        for leaf in trees.leaves(arguments, torch.Tensor | torch.dtype | complex)
     }
     if torch.float16 in found and any(dtype.is_complex for dtype in found):
         found.add(torch.complex32)  # What a complex number promotes float16 to.

@@ -4,6 +4,7 @@ A step becomes two programs, the backward pass with the forward pass before it, 
 The first is then the same in every step, though the first update creates the optimizer's state.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch.optim import optimizer
 
 from torch_xlite import _C
 from torch_xlite.graph.call import on_device
-from torch_xlite.graph.tape import Tape, tapes
-from torch_xlite.runtime.platform import process
+from torch_xlite.graph.tape import tapes
+from torch_xlite.runtime.process import process
 
 
 def backward_started() -> None:
@@ -53,21 +54,16 @@ def _before_step(
 
 def _check_gradients(stepping: optimizer.Optimizer) -> None:
     """If the gradients have failed, raise before an update makes the weights depend on them."""
+
+    def slots() -> Iterator[int]:
+        for group in stepping.param_groups:
+            for gradient in (parameter.grad for parameter in group["params"]):
+                plain = type(gradient) is torch.Tensor and gradient.layout == torch.strided
+                if plain and on_device(gradient):
+                    yield _C.slot(gradient)
+
     for tape in list(tapes.values()):
-        with tape.lock:
-            if tape.executor.in_flight and tape.executor.in_flight.program.checks:
-                tape.executor.settle()
-            if tape.store.failures:
-                for group in stepping.param_groups:
-                    for parameter in group["params"]:
-                        _refuse_lost(tape, parameter.grad)
-
-
-def _refuse_lost(tape: Tape, gradient: Any) -> None:
-    plain = type(gradient) is torch.Tensor and gradient.layout == torch.strided
-    if plain and on_device(gradient) and _C.slot(gradient) in tape.store.failures:
-        tape.synchronize()  # A pending op may overwrite it.
-        tape.store.value(_C.slot(gradient))
+        tape.check(slots)
 
 
 def _after_step(*_: Any) -> None:

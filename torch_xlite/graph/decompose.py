@@ -1,31 +1,27 @@
 """Ops that have no rule, but can be written in ops that do.
 
-A decomposition runs once, on fresh xlite tensors, while the tape sets its ops aside. Replaying
-those is then the signature's rule, so views and in-place ops within need nothing of their own.
+A decomposition runs once, on fresh xlite tensors, while the tape sets its ops aside. Those
+then stand for it in the op graph, so views and in-place ops within need nothing of their own.
 """
 
 import contextvars
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import torch
 from torch._decomp import decomposition_table
 
 from torch_xlite import _C
-from torch_xlite.compiler.layout import Layout
-from torch_xlite.compiler.trace import Frame
-from torch_xlite.graph.call import Call, Plan, deliver, leaves, map_tensors, targets
+from torch_xlite.graph.call import Call, Plan, deliver, map_tensors, targets
 from torch_xlite.graph.fallback import plan_fallback
 from torch_xlite.graph.signatures import Draft, unwrapped
 from torch_xlite.graph.tape import NeedsValues
+from torch_xlite.ir.layout import Layout
+from torch_xlite.ir.signature import Expansion, Place
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.registry import Decomposition, Parameter, decompositions
 from torch_xlite.lowering.schemas import OpOverload
-from torch_xlite.runtime import interruptions
 
 _in_progress: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("ops", default=())
 
@@ -68,7 +64,6 @@ def plan_decomposition(
     except NeedsValues:
         return each_time
     except Exception as error:  # The CPU kernel has accepted the call.
-        interruptions.pass_on(error)
         return plan_fallback(call, f"its decomposition failed: {error}")
     finally:
         _in_progress.reset(token)
@@ -106,39 +101,21 @@ def _run_now(op: OpOverload, run: Callable[..., tuple[Any, ...]], arguments: Any
     return deliver(op, arguments, run(arguments))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Place:
-    """Where a tensor of the captured ops lies. Not a tuple, so that it is a leaf of a tree."""
-
-    slot: int
-    layout: Layout
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "_Place":
-        whole = tensor if Layout.of(tensor).whole else tensor.clone()
-        return cls(_C.slot(whole), Layout.of(whole))
+def _place(tensor: torch.Tensor) -> Place:
+    whole = tensor if Layout.of(tensor).whole else tensor.clone()
+    return Place(_C.slot(whole), Layout.of(whole))
 
 
-def _expand(draft: Draft, run: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
-    """Capture the decomposition's ops, and give a rule that replays them."""
+def _expand(draft: Draft, run: Callable[..., tuple[Any, ...]]) -> Expansion:
+    """Capture the decomposition's ops."""
 
     def on_fresh_tensors() -> tuple[Any, Any]:
         fresh = map_tensors(torch.empty_like, unwrapped(draft.call.arguments))
-        return map_tensors(_Place.of, fresh), map_tensors(_Place.of, run(fresh))
+        return map_tensors(_place, fresh), map_tensors(_place, run(fresh))
 
     capture, (inputs, results) = draft.call.tape.captured(on_fresh_tensors)
     outputs = [_matched(*pair) for pair in zip(draft.outs, results, strict=True)]
-
-    def rule(arguments: tuple[Any, ...], _: None) -> tuple[Any, ...]:
-        frame = Frame({slot: jnp.asarray(value) for slot, value in capture.constants.items()})
-        for places, values in zip(inputs, arguments):
-            for place, value in zip(leaves(places), leaves(values)):
-                if isinstance(value, jax.Array):
-                    frame.write(place.slot, place.layout, 0, value)
-        frame.replay(capture.entries)
-        return tuple(jax.tree.map(lambda place: frame.read(place.slot, place.layout), outputs))
-
-    return rule
+    return Expansion(capture.entries, capture.constants, inputs, outputs)
 
 
 def _matched(out: Any, result: Any) -> Any:

@@ -8,7 +8,6 @@ import torch
 from torch._decomp import decomposition_table
 
 from torch_xlite import _C
-from torch_xlite.compiler.signature import Unread
 from torch_xlite.graph import foreach, transfer
 from torch_xlite.graph.call import (
     Call,
@@ -24,8 +23,9 @@ from torch_xlite.graph.call import (
 from torch_xlite.graph.cuda_dtypes import find_substitute
 from torch_xlite.graph.decompose import find_decomposition, plan_decomposition
 from torch_xlite.graph.fallback import plan_fallback
-from torch_xlite.graph.host import probe
+from torch_xlite.graph.probe import probe
 from torch_xlite.graph.signatures import Draft, operands_of
+from torch_xlite.ir.signature import Unread
 from torch_xlite.lowering import registry, rules, schemas  # noqa: F401  Registers the rules.
 from torch_xlite.lowering.promotion import Promote, common_dtype
 from torch_xlite.lowering.registry import Role, Rule
@@ -78,17 +78,19 @@ class Op(Planner):
         if (found := find_decomposition(self.op)) is None:
             return plan_fallback(call)
         form, decomposition = found
-        after, returns = self._probe(call, decomposition.infer)
+        after, returns = self._probe(call, decomposition.infer, not decomposition.reads_values)
         if decomposition.reads_values:
             return plan_decomposition(call, form, decomposition.function, None)
         return _plan_resize(call, after) or plan_decomposition(
             call, form, decomposition.function, returns
         )
 
-    def _probe(self, call: Call, infer: Any) -> tuple[list[Any], tuple[Any, ...]]:
+    def _probe(
+        self, call: Call, infer: Any, layouts: bool = True
+    ) -> tuple[list[Any], tuple[Any, ...]]:
         # Only the CPU kernel checks and resizes the tensors of an in-place or `out=` form.
         registered = self.op in registry.rules or self.op in registry.decompositions
-        return probe(call, infer if registered else None)
+        return probe(call, infer if registered else None, layouts)
 
     def _plan_rule(self, call: Call, rule: Rule, returns: tuple[Any, ...]) -> Plan:
         draft = Draft(call, self.taken, returns)

@@ -1,218 +1,216 @@
-"""Runs a detached tape as one program, and later learns whether it failed."""
+"""Turns a tape's entries into runs, keeps at most one in flight, and takes in what each gives.
 
-import contextlib
-import dataclasses
-import itertools
+Its methods are called with the tape's lock held and interruptions held back, and never wait. Those
+that would have to are generators, which yield a function that waits. Anything may have happened
+to the device by the time that they go on.
+"""
+
+import functools
+import gc
+import operator
 import time
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
 
-import jax
-import numpy as np
 from torch.autograd import profiler
 
+from torch_xlite import _C
+from torch_xlite.backends.portable import Backend, Outcome
+from torch_xlite.backends.program import Program
 from torch_xlite.compiler import tiers
-from torch_xlite.compiler.graph import Graph, Stored
-from torch_xlite.compiler.layout import stored_spec
-from torch_xlite.compiler.program import Program
-from torch_xlite.compiler.signature import Entry
+from torch_xlite.compiler.cache import programs
 from torch_xlite.compiler.tiers import Part
-from torch_xlite.graph import modes
-from torch_xlite.graph.store import Failure, Store, lost_to, stored_as
-from torch_xlite.lowering.checks import PASSED
-from torch_xlite.runtime import observers
+from torch_xlite.graph.failures import Failures, lost_to
+from torch_xlite.graph.pending import Pending, independent, slots_of
+from torch_xlite.graph.run import Run
+from torch_xlite.graph.store import Store
+from torch_xlite.lowering.checks import Failure, OpFailed
+from torch_xlite.runtime import modes, observers
 from torch_xlite.runtime.metrics import counts
 from torch_xlite.runtime.observers import Way
+from torch_xlite.runtime.workers import Job, Worker
 
+T = TypeVar("T")
+Steps = Generator[Callable[[], Any], None, T]
 
-@dataclasses.dataclass
-class Run:
-    """One execution of a program."""
-
-    program: Program
-    graph: Graph
-    slots: list[int]
-    """The slot that each of the graph's numbers stands for."""
-    way: Way = Way.CACHED
-    seconds: float = 0.0
-    """Spent on getting the program."""
-    results: list[list[jax.Array]] = dataclasses.field(default_factory=list)
-    """Empty until the program is dispatched, and then its arrays."""
-    failed_inputs: dict[int, Failure] = dataclasses.field(default_factory=dict)
-
-    @property
-    def outputs(self) -> list[int]:
-        return [self.slots[number] for number in self.program.outputs]
-
-
-class Outcome(NamedTuple):
-    """What a dispatched run changes, worked out beforehand so that the change is one step."""
-
-    arrays: dict[int, jax.Array]
-    stored: dict[int, Stored]
-    failures: dict[int, Failure]
-    """All of the store's."""
-    in_flight: Run | None
+QUICK = 3e-4
+"""The seconds within which a program runs on the calling thread, which saves waking another."""
+BRIEF = 0.5
+"""The same for a program that the caller would wait for. Ctrl-C waits for it too."""
 
 
 class Executor:
-    """Keeps at most one program in flight. The tape's lock guards it."""
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, backend: Backend) -> None:
+        self.store, self.pending, self.failures = Store(backend), Pending(), Failures()
+        self.worker = Worker(f"xlite:{backend.index}")
         self.in_flight: Run | None = None
+        self.compiles = True
+        """False once a compile could no longer pay."""
+        self._compiling: Run | None = None
+        self._parts: list[Part] = []  # How to cut the first entries.
+        self._failed: dict[int, Failure] = {}  # By position, pending entries that cannot run.
+        self._dead: set[int] = set()
 
-    def prepare(
-        self, entries: Sequence[Entry], dead: Collection[int], changing: bool
-    ) -> Run | list[Part]:
-        """Find or compile the program. This changes no value, so it can be interrupted."""
-        graph, slots = self.graph_of(entries, dead)
-        device = self.store.device
-        program = tiers.loaded(graph, device)
-        if program is not None:
-            return Run(program, graph, slots)
-        if self._restore_dtypes(graph, slots):
-            return self.prepare(entries, dead, changing)
-        start, disk_cache_hits = time.perf_counter(), counts.disk_cache_hits
-        if changing:
-            program = tiers.op_by_op(graph, device)
-        elif isinstance(found := tiers.obtain(graph, device, bool(modes.strict)), list):
-            return found
-        else:
-            program = found
-        way = Way.LOADED if counts.disk_cache_hits > disk_cache_hits else Way.COMPILED
-        way = Way.INTERPRETED if program.interpreted else way
-        return Run(program, graph, slots, way, time.perf_counter() - start)
+    def flush(self, cause: str, awaited: bool) -> Steps[None]:
+        """Launch the ops that are pending now. If `awaited`, also see them and all before end."""
+        pending = self.pending
+        end, idle = pending.end, not pending.entries
+        while True:
+            run, unstarted = self.in_flight, pending.taken < end
+            if run is not None and (unstarted or (awaited and run.first < end)):
+                yield from self.settle(run)
+            elif not unstarted:
+                break
+            elif (run := self._compiling) is None:
+                self._prepare(cause, awaited)
+            elif not run.job.done:
+                yield functools.partial(observers.await_compile, run.job, len(run.entries))
+            elif programs.take_garbage():
+                yield gc.collect
+            else:
+                self._compiled(run, cause, awaited)
+        if idle and self.in_flight is self._compiling is None:
+            dead = self._unneeded(0)
+            self._bury(dead)
 
-    def graph_of(self, entries: Sequence[Entry], dead: Collection[int]) -> tuple[Graph, list[int]]:
-        # This runs at every flush, so every loop in it is one of Python's built-in ones.
-        signatures, slots, _ = zip(*entries)
-        used = list(itertools.chain.from_iterable(slots))
-        numbers = dict(zip(dict.fromkeys(used), itertools.count()))
-        graph = Graph(
-            signatures,
-            tuple(map(numbers.__getitem__, used)),
-            tuple(map(self.store.stored.get, numbers)),
-            tuple(map(dead.__contains__, numbers)),
-        )
-        return graph, list(numbers)
-
-    def arguments(
-        self, run: Run, entries: Sequence[Entry], blanks: Sequence[jax.Array | None]
-    ) -> list[jax.Array]:
-        """The program's arguments. Raises if it cannot have the memory that it needs."""
-        program, store = run.program, self.store
-        if program.executable is None:
-            return []
-        arguments = [store.arrays[run.slots[number]] for number in program.inputs]
-        if words := b"".join([entry[2] for entry in entries]):
-            arguments.append(store.device.put(np.frombuffer(words, np.int64)))
-        if blanks or program.spares:
-            arguments += program.buffers(store.device, blanks)
-        store.device.ensure_room(program.new_bytes)
-        return arguments
-
-    def dispatch(self, run: Run, arguments: list[jax.Array]) -> None:
-        """Start the program. Donated inputs are gone after this, so its outcome must be kept."""
-        if not profiler._is_profiler_enabled:
-            self._start(run, arguments)
+    def settle(self, run: Run) -> Steps[None]:
+        """See a run end, and put its results in their slots."""
+        if not run.job.done:
+            yield run.job.wait
+        if self.in_flight is not run:
             return
-        with observers.span("interpret" if run.program.interpreted else "run"):
-            self._start(run, arguments)
-            with contextlib.suppress(jax.errors.JaxRuntimeError):  # `settle` raises it.
-                jax.block_until_ready(run.results[0][-1:])
+        self.in_flight = None
+        if run.job.error is not None:
+            self._recover(run, run.job.error)
+            return
+        outputs, failed = run.job.value
+        self.store.update(run.outputs, outputs, run.program.specs)
+        self._end(run, {run.places[entry]: failure for entry, failure in failed.items()})
 
-    def announce(self, run: Run, cause: str) -> None:
-        """Tell observers of a committed run. This raises if warnings are errors."""
-        for listener in observers.listeners:
-            listener.on_flush(cause, run.graph, self.store.device, run.way, run.seconds)
-        if not modes.strict:
+    def _prepare(self, cause: str, awaited: bool) -> None:
+        """Launch the first part of the tape, or start its compile, or cut it further."""
+        store, pending = self.store, self.pending
+        if (backend := store.backend.successor()) is not store.backend:
+            store.move_to(backend)
+        length, changing = self._parts.pop(0) if self._parts else Part(len(pending.entries))
+        entries = pending.entries[:length]
+        if len(set(map(operator.itemgetter(3), entries))) > 1:
+            del entries[independent(entries) :]
+        places = range(pending.taken, pending.taken + len(entries))
+        failed = {p - places[0]: f for p, f in self._failed.items() if p in places}
+        parts = entries, pending.taken, self._unneeded(len(entries)), store, self.failures, failed
+        run = Run(*parts)
+        program = tiers.loaded(run.graph, backend)
+        if program is None and store.restore_dtypes(run.graph, run.slots):
+            run = Run(*parts)
+            program = tiers.loaded(run.graph, backend)
+        if program is not None:
+            self._launch(run, program, cause, awaited)
+            return
+
+        run.seconds, forced = -time.perf_counter(), bool(modes.strict) or not backend.interprets
+        found = tiers.choose(run.graph, backend, forced, changing or not self.compiles)
+        if isinstance(found, list):
+            self._parts[:0] = found
+        elif found is None:
+            run.way, run.job = Way.COMPILED, Job(lambda: tiers.compiled(run.graph, backend))
+            self._compiling = run
+            self.worker.submit(run.job)
+        else:
+            run.way = Way.INTERPRETED if found.interpreted else Way.LOADED
+            # A part that changes is as expected, and no cause for a warning.
+            run.seconds = 0.0 if changing else run.seconds + time.perf_counter()
+            self._launch(run, found, cause, awaited)
+
+    def _compiled(self, run: Run, cause: str, awaited: bool) -> None:
+        self._compiling = None
+        if run.job.error is not None:
+            self._blame(run, run.job.error)
+        else:
+            run.seconds += time.perf_counter()
+            self._launch(run, run.job.value, cause, awaited)
+
+    def _launch(self, run: Run, program: Program, cause: str, awaited: bool) -> None:
+        store, backend = self.store, self.store.backend
+        run.program, run.outputs = program, [run.slots[number] for number in program.outputs]
+        arrays = [store.arrays[run.slots[number]] for number in program.inputs]
+        runs = program.executable is not None or program.interpreted
+        early = runs and backend.wants_dead_arrays(program)
+        dead = store.drop(run.dead - run.numbers.keys()) if early else []
+        run.job = Job(functools.partial(_execute, backend, run, arrays, dead))
+        if profiler._is_profiler_enabled:
+            with observers.span("interpret" if program.interpreted else "run"):
+                run.job.run()
+        elif program.executable is None or program.seconds < (BRIEF if awaited else QUICK):
+            run.job.run()
+        else:
+            self.worker.submit(run.job)
+        self.pending.take(len(run.entries))
+        self.in_flight = run
+        for slot in store.indices.keys() & run.outputs if store.indices else ():
+            del store.indices[slot]
+        if program.interpreted:
+            counts.interpreted += 1
+        elif runs:
+            counts.executions += 1
+            if program.library_calls:
+                counts.library_calls.update(program.library_calls)
+        for listener in observers.listeners if run.places else ():
+            listener.on_flush(cause, run.graph, backend, run.way, run.seconds)
+        if run.seconds and not modes.strict:  # This raises if warnings are errors.
             observers.repeats.count(run.way, "a new program")
 
-    def _start(self, run: Run, arguments: list[jax.Array]) -> None:
-        program = run.program
-        if program.executable is None:
-            run.results.append([])
-            return
-        # No bytecode runs between the call and the keeping of its results, so no Ctrl-C can.
-        run.results.extend(map(program.executable.execute, [arguments]))
-        counts.executions += not program.interpreted
+    def _end(self, run: Run, failed: dict[int, Failure]) -> None:
+        if failed or run.troubled:
+            self.failures.follow(run.entries, failed | run.failed)
+            for place in run.failed:
+                del self._failed[run.first + place]
+        self._bury(run.dead)
 
-    def outcome(self, run: Run) -> Outcome:
-        outputs, failures = run.outputs, self.store.failures
-        if failures:
-            run.failed_inputs = {n: failures[s] for n, s in enumerate(run.slots) if s in failures}
-        return Outcome(
-            dict(zip(outputs, run.results[0])),
-            dict(zip(outputs, map(stored_as, run.program.specs))),
-            self._spread(run, {})[0] if run.failed_inputs else failures,
-            run if run.results[0] else None,
-        )
-
-    def concerns(self, slot: int) -> bool:
-        """Whether a read must wait for the program in flight, for its value or for an error."""
-        run = self.in_flight
-        return run is not None and (bool(run.program.checks) or slot in run.outputs)
-
-    def settle(self) -> None:
-        """Wait for the program in flight, and raise its first error."""
-        run = self.in_flight
-        if run is None:
-            return
-        try:
-            run.results[0][-1].block_until_ready()
-        except jax.errors.JaxRuntimeError as error:
-            if self.in_flight is not run:  # A signal handler has donated the array meanwhile.
-                return
+    def _recover(self, run: Run, error: Exception) -> None:
+        """Try a run that broke off again, unless it had already taken over its inputs."""
+        inputs = [run.slots[number] for number in run.program.inputs]
+        if gone := {slot for slot in inputs if self.store.arrays[slot].is_deleted()}:
             failure = lost_to(error, "finish a program")
-            self.store.fail(run.outputs, failure)
-            self.in_flight = None
-            raise failure() from error
-        failed_entries: dict[int, Failure] = {}
-        if run.program.checks:
-            verdicts = self.store.device.get(run.results[0][len(run.program.outputs)])
-            for check, verdict in zip(run.program.checks, verdicts.tolist()):
-                if verdict != PASSED:
-                    failed_entries.setdefault(check.entry, check.failure(verdict))
-        failures, first = self.store.failures, None
-        if failed_entries:
-            failures, first = self._spread(run, failed_entries)
-        if self.in_flight is run:  # A signal handler may have settled it meanwhile.
-            self.store.failures, self.in_flight = failures, None
-            if spares := run.program.spares:
-                self.store.device.scratch.give_back(spares, run.results[0][-len(spares) :])
-            if first is not None:
-                raise first()
+            self.store.drop(gone)
+            self._end(run, dict.fromkeys(run.places, failure))
+            self.failures.lose(gone - run.dead, failure)
+        else:
+            self.pending.put_back(run.entries)
+            self._blame(run, error)
 
-    def _spread(
-        self, run: Run, failed_entries: dict[int, Failure]
-    ) -> tuple[dict[int, Failure], Failure | None]:
-        """The store's failures once the run's outputs have theirs, and the first that is new."""
-        failures = self.store.failures.copy()
-        failed, first = run.graph.spread(run.failed_inputs, failed_entries)
-        for number in run.program.outputs:
-            if number in failed:
-                failures[run.slots[number]] = failed[number]
-            else:
-                failures.pop(run.slots[number], None)
-        return failures, first
+    def _blame(self, run: Run, error: Exception) -> None:
+        """Note the op at fault, or have the ops run in halves until it is found."""
+        length = len(run.entries)
+        if isinstance(error, OpFailed) or len(run.places) == 1:
+            entry = error.entry if isinstance(error, OpFailed) else 0
+            failure = getattr(error, "failure", None)
+            failure = failure or lost_to(error, f"run {run.graph.signatures[0].op}")
+            self._failed[run.first + run.places[entry]] = failure
+            self._parts.insert(0, Part(length, run.way is Way.INTERPRETED))
+        else:
+            half = run.places[len(run.places) // 2]
+            self._parts[:0] = Part(half), Part(length - half)
 
-    def _restore_dtypes(self, graph: Graph, slots: list[int]) -> bool:
-        """Give slots that hold raw bytes, as loaded ones do, the dtype that the graph reads.
+    def _unneeded(self, after: int) -> set[int]:
+        """The dead slots that no op needs, from this place on the tape."""
+        self._dead.update(_C.drain_dead_slots(self.store.backend.index))
+        return self._dead.difference(slots_of(self.pending.entries[after:]))
 
-        On the host that costs nothing, and in the program it would cost a pass at every run.
-        """
-        raw = {n for n, stored in enumerate(graph.stored) if stored and stored.spec.dtype == "u1"}
-        changed = False
-        for signature, numbers, _ in graph.entries() if raw else ():
-            for operand in (*signature.read, *signature.written):
-                number, spec = numbers[operand.position], stored_spec(operand.layout)
-                if number in raw and not operand.layout.empty and not signature.copies_storage:
-                    raw.remove(number)
-                    array = self.store.arrays[slots[number]]
-                    host = self.store.device.get(array).reshape(-1)
-                    if spec.dtype.itemsize > 1 and host.size == spec.nbytes:
-                        typed = host.view(spec.dtype).reshape(spec.shape)
-                        self.store.replace(slots[number], array, self.store.device.put(typed))
-                        changed = True
-        return changed
+    def _bury(self, slots: set[int]) -> None:
+        self.store.drop(slots)
+        self._dead -= slots
+        if self.failures:
+            self.failures.forget(slots)
+
+
+def _execute(backend: Backend, run: Run, arrays: list[Any], dead: list[Any]) -> Outcome:
+    program, start = run.program, time.perf_counter()
+    if program.interpreted:
+        dead.clear()
+        return backend.interpret(run.graph, program, arrays, run.words, tiers.compiled)
+    if program.executable is None:
+        return Outcome((), {})
+    outcome = backend.execute(program, program.arguments(arrays, run.words, backend.put), dead)
+    program.seconds = time.perf_counter() - start
+    return outcome

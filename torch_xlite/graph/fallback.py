@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from torch_xlite.graph import modes
 from torch_xlite.graph.call import Call, Plan, deliver, map_tensors, targets, tensors
 from torch_xlite.graph.host import stand_ins, without_repeats
 from torch_xlite.graph.tape import tapes
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.schemas import OpOverload
-from torch_xlite.runtime import observers
+from torch_xlite.runtime import modes, observers
 from torch_xlite.runtime.metrics import counts
 from torch_xlite.runtime.observers import Way
 

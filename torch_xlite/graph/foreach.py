@@ -13,14 +13,14 @@ from typing import Any
 import torch
 
 from torch_xlite import _C
-from torch_xlite.compiler.layout import Layout
 from torch_xlite.graph.call import Call, Plan, Planner, dense, on_device, tensors
-from torch_xlite.graph.host import probe, span
+from torch_xlite.graph.host import span
+from torch_xlite.graph.probe import probe
 from torch_xlite.graph.signatures import Draft, operands_of
+from torch_xlite.ir.layout import Layout
 from torch_xlite.lowering import registry, schemas
 from torch_xlite.lowering.promotion import common_dtype
 from torch_xlite.lowering.schemas import OpOverload
-from torch_xlite.runtime import interruptions
 
 aten = torch.ops.aten
 
@@ -80,8 +80,7 @@ class Foreach(Planner):
             return as_loop
         try:
             results = _results(calls)
-        except Exception as error:
-            interruptions.pass_on(error)
+        except Exception:
             return as_loop
 
         rule, taken = self.element.rule, self.element.taken

@@ -1,30 +1,21 @@
-"""CPU tensors that stand in for a call's arguments.
-
-PyTorch's CPU kernels are the only faithful source of its errors and of its results' strides: the
-Meta kernels miss many of the first and differ in the second. So the first call with each key runs
-the CPU kernel once, on placeholder values, and keeps only the layouts. No value comes from there.
-"""
+"""CPU tensors that stand in for a call's arguments."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from torch_xlite import _C
-from torch_xlite.graph.call import Call, map_tensors, on_device, targets, tensors
-from torch_xlite.lowering import schemas
+from torch_xlite.graph.call import map_tensors, on_device, targets, tensors
 from torch_xlite.lowering.schemas import OpOverload
-from torch_xlite.runtime import interruptions
 from torch_xlite.runtime.host import CPU, strided
-from torch_xlite.runtime.platform import is_out_of_memory
 
 
-def stand_ins(op: OpOverload, arguments: tuple[Any, ...]) -> list[Any]:
+def stand_ins(op: OpOverload, arguments: tuple[Any, ...], may_grow: bool = True) -> list[Any]:
     """The arguments with CPU tensors of zeros, laid out and sharing memory as the originals do."""
-    written = [arguments[target] for target in targets(op) if target is not None]
+    written = [arguments[target] for target in targets(op) if target is not None and may_grow]
     # Only `out=` lists are resized, and the others may hold all the weights of a model.
     if not any(argument.is_out for argument in op._schema.arguments):
         written = [value for value in written if not isinstance(value, list)]
@@ -66,35 +57,6 @@ def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
         size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride())
     ]
     return tensor.as_strided(sizes, tensor.stride())
-
-
-def probe(call: Call, infer: Callable[..., Any] | None) -> tuple[list[Any], tuple[Any, ...]]:
-    """Raise the call's error, or give its arguments as the op leaves them, and its returns."""
-
-    def run(fill: Callable[[torch.Tensor], Any] | None) -> tuple[list[Any], tuple[Any, ...]]:
-        arguments = stand_ins(call.op, call.arguments)
-        for original, tensor in zip(tensors(call.arguments), tensors(arguments)):
-            if fill and tensor is not original:
-                fill(without_repeats(tensor))
-        for index, declared in enumerate(call.op._schema.arguments):
-            if declared.name == "generator":
-                arguments[index] = torch.Generator()  # The CPU's own must not move.
-        function = (lambda *args, **kwargs: infer(call.op, *args, **kwargs)) if infer else None
-        return arguments, schemas.call(call.op, arguments, function)
-
-    try:
-        return run(None)
-    except Exception as error:
-        interruptions.pass_on(error)
-        if is_out_of_memory(error):
-            raise torch.OutOfMemoryError(f"xlite out of memory in {call.op}: {error}") from None
-        # Zeros are no valid divisors, pivots or probabilities, and ones are a singular matrix.
-        for fill in (lambda x: x.fill_(1), lambda x: x.ndim > 1 and x.diagonal(0, -2, -1).fill_(1)):
-            try:
-                return run(fill)
-            except Exception as again:
-                interruptions.pass_on(again)
-        raise error from None
 
 
 def span(tensor: torch.Tensor) -> tuple[int, int]:

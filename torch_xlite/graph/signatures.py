@@ -8,18 +8,10 @@ from typing import Any
 import torch
 
 from torch_xlite import _C
-from torch_xlite.compiler.layout import Layout
-from torch_xlite.compiler.signature import Number, Operand, Signature, Unread
-from torch_xlite.graph.call import (
-    Call,
-    Plan,
-    dense,
-    leaves,
-    map_tensors,
-    on_device,
-    targets,
-    tensors,
-)
+from torch_xlite.graph.call import Call, Plan, dense, map_tensors, on_device, targets, tensors
+from torch_xlite.ir import trees
+from torch_xlite.ir.layout import Layout
+from torch_xlite.ir.signature import Expansion, Number, Operand, Signature, Unread, flags
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.registry import Parameter, Role
@@ -55,23 +47,22 @@ class Draft:
             for declared, value in zip(call.op._schema.arguments, arguments)
         )
         self.slots = next(self._slots)
-        numbers = [n for n in _nodes(arguments) if isinstance(n, Number)]
+        numbers = trees.leaves(arguments, Number)
         self.has_numbers = bool(numbers)
         self.words = len(call.positions) + sum(n.encoding.is_complex for n in numbers)
 
     @property
     def outs(self) -> tuple[Any, ...]:
         """The spec of each destination."""
-        return _map_operands(lambda operand: operand.layout.spec, self.destinations)
+        return trees.map_only(Operand, lambda operand: operand.layout.spec, self.destinations)
 
     def description(self, *context: Any) -> str:
-        default = torch.get_default_dtype()
-        return repr((str(self.call.op), self.arguments, self.destinations, default, *context))
+        return repr((str(self.call.op), self.arguments, self.destinations, flags(), *context))
 
     def plan(
         self,
         description: str,
-        make_rule: Callable[[], Callable[..., tuple[Any, ...]]],
+        make_rule: Callable[[], Callable[..., tuple[Any, ...]] | Expansion],
         bounds: tuple[Bounds, ...] = (),
         random: bool = False,
         host: Callable[..., Any] | None = None,
@@ -85,9 +76,9 @@ class Draft:
             signature = Signature(description, *parts, *counts, bounds, random, self.on_host, host)
             signature = _signatures.setdefault(description, signature)
 
-        if not signature.written and any(isinstance(o, Operand) for o in _nodes(self.destinations)):
+        if not signature.written and trees.leaves(self.destinations, Operand):
             record = _ignore
-        elif bounds or any(target is not None for target in targets(call.op)):
+        elif bounds:
             record = call.tape.record_checked
         else:
             record = call.tape.record
@@ -111,7 +102,7 @@ class Draft:
 
     def _fresh(self, result: Any) -> Any:
         """Operands for the tensors that the kernel will allocate; None for any other result."""
-        if isinstance(result, list):
+        if isinstance(result, list | tuple):
             return tuple(map(self._fresh, result))
         return Operand(next(self._slots), Layout.of(result)) if torch.is_tensor(result) else None
 
@@ -124,26 +115,13 @@ def unwrapped(arguments: Any) -> Any:
 def operands_of(call: Call, parameters: Sequence[Parameter]) -> list[Any]:
     """The tensors and numbers that decide the common dtype."""
     chosen = [value for p, value in zip(parameters, call.arguments) if p.role is Role.OPERAND]
-    return [leaf for leaf in leaves(unwrapped(chosen)) if leaf is not None]
+    return [leaf for leaf in trees.leaves(unwrapped(chosen)) if leaf is not None]
 
 
 def _as_taken(parameter: Parameter, argument: Any) -> Any:
     if parameter.name is not None and parameter.role is not Role.SPEC:
         return argument
-    has_operands = any(isinstance(node, Operand) for node in _nodes(argument))
-    return _map_operands(Unread, argument) if has_operands else None
-
-
-def _nodes(tree: Any) -> list[Any]:
-    if type(tree) in (list, tuple):
-        return [node for branch in tree for node in _nodes(branch)]
-    return [tree]
-
-
-def _map_operands(function: Callable[[Operand], Any], tree: Any) -> Any:
-    if type(tree) is tuple:
-        return tuple(_map_operands(function, branch) for branch in tree)
-    return function(tree) if isinstance(tree, Operand) else tree
+    return trees.map_only(Operand, Unread, argument) if trees.leaves(argument, Operand) else None
 
 
 def _ignore(*_: Any) -> None:

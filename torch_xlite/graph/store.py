@@ -1,27 +1,16 @@
 """The values of one device's slots."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
-import torch
 
-from torch_xlite.compiler.graph import Stored
+from torch_xlite.backends.portable import Backend
+from torch_xlite.ir.graph import Graph, Stored
+from torch_xlite.ir.layout import stored_spec
 from torch_xlite.runtime.dtypes import Spec
-from torch_xlite.runtime.platform import Device, is_out_of_memory
-
-Failure = Callable[[], Exception]
-"""Makes the error that a lost value raises."""
-
-
-def lost_to(cause: Exception, task: str) -> Failure:
-    """The failure of results that an error of XLA's has cost. It does not keep that error alive."""
-    text = f"xlite could not {task}, so its results are lost: {type(cause).__name__}: {cause}"
-    error = torch.OutOfMemoryError if is_out_of_memory(cause) else RuntimeError
-    return lambda: error(text)
 
 
 class HostIndices(NamedTuple):
@@ -33,75 +22,63 @@ class HostIndices(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def stored_as(spec: Spec, shared: bool = False) -> Stored:
+def _stored_as(spec: Spec, shared: bool = False) -> Stored:
     """Equal values are mostly one object, which makes comparing graphs quick."""
     return Stored(spec, shared)
 
 
 class Store:
-    """A slot that is missing here was never written. The tape's lock guards all of it."""
+    """A slot that is missing here was never written."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
         self.arrays: dict[int, jax.Array] = {}
         self.stored: dict[int, Stored] = {}
-        self.failures: dict[int, Failure] = {}
         self.indices: dict[int, HostIndices] = {}
 
     def put(self, slot: int, array: jax.Array, shared: bool = False) -> None:
-        stored = stored_as(Spec(array.shape, array.dtype), shared)
-        # No call comes between these, so no signal handler can either.
-        self.arrays[slot], self.stored[slot] = array, stored
+        self.arrays[slot] = array
+        self.stored[slot] = _stored_as(Spec(array.shape, array.dtype), shared)
 
-    def replace(self, slot: int, old: jax.Array, new: jax.Array) -> None:
-        """Hold the same bytes as another array, unless the slot has changed meanwhile."""
-        stored = stored_as(Spec(new.shape, new.dtype))
-        if slot in self.arrays and self.arrays[slot] is old:
-            self.arrays[slot], self.stored[slot] = new, stored
+    def update(self, slots: list[int], arrays: Sequence[jax.Array], specs: Iterable[Spec]) -> None:
+        self.arrays.update(zip(slots, arrays))
+        self.stored.update(zip(slots, map(_stored_as, specs)))
 
     def upload(self, slot: int, host: np.ndarray) -> None:
         """Replace the slot's value by `host`, which nobody may write to again."""
         self.indices.pop(slot, None)
-        self.put(slot, self.device.put(host))
-        self.failures.pop(slot, None)
+        self.put(slot, self.backend.put(host))
         if host.dtype.kind in "iu" and host.itemsize >= 4:
             self.indices[slot] = HostIndices(host, int(host.min()), int(host.max()))
 
-    def value(self, slot: int) -> jax.Array | None:
-        """The slot's array, which the next flush may donate. Raises if the value was lost."""
-        if slot in self.failures:
-            raise self.failures[slot]()
-        return self.arrays.get(slot)
+    def drop(self, slots: set[int]) -> list[jax.Array]:
+        """Forget these slots, and give those of their arrays that nothing else holds."""
+        present = self.arrays.keys() & slots
+        for slot in self.indices.keys() & present:
+            del self.indices[slot]
+        dropped = zip(map(self.arrays.pop, present), map(self.stored.pop, present))
+        return [array for array, stored in dropped if not stored.shared]
 
-    def share(self, slot: int) -> jax.Array | None:
-        """The slot's array, which is never donated from now on."""
-        if (array := self.value(slot)) is not None:
-            self.put(slot, array, shared=True)
-        return array
+    def move_to(self, backend: Backend) -> None:
+        self.arrays = {slot: backend.from_jax(array) for slot, array in self.arrays.items()}
+        self.backend.release()
+        self.backend = backend
 
-    def download(self, slot: int) -> np.ndarray | None:
-        """The slot's value, which on the CPU is a view of XLA's buffer."""
-        array = self.value(slot)
-        return None if array is None else self.device.get(array)
+    def restore_dtypes(self, graph: Graph, slots: list[int]) -> bool:
+        """Give slots that hold raw bytes, as loaded ones do, the dtype that the graph reads.
 
-    def fail(self, slots: Iterable[int], failure: Failure) -> None:
-        """Lose the values of these slots. Each raises when it is read, until it is overwritten."""
-        for slot in slots:
-            self.failures[slot] = failure
-            self.indices.pop(slot, None)
-            # It keeps a value, so that a program takes it as an input and passes the failure on.
-            self.put(slot, self.device.put(np.zeros(1, np.int8)))
-
-    def recycle(self, dead: set[int], specs: Sequence[Spec]) -> list[jax.Array | None]:
-        """For each spec, the array of a dead slot that can be donated, if there is one."""
-        idle = defaultdict(list)
-        for slot in self.arrays.keys() & dead:
-            idle[self.stored[slot]].append(self.arrays[slot])
-        found = (idle[Stored(spec)] for spec in specs)
-        arrays = (same.pop() if same else None for same in found)
-        return [None if array is None or array.is_deleted() else array for array in arrays]
-
-    def drop(self, slots: set[int]) -> None:
-        for table in (self.stored, self.arrays, self.failures, self.indices):
-            for slot in table.keys() & slots:
-                table.pop(slot, None)
+        On the host that costs nothing, and in the program it would cost a pass at every run.
+        """
+        raw = {n for n, stored in enumerate(graph.stored) if stored and stored.spec.dtype == "u1"}
+        changed = False
+        for signature, numbers, _ in graph.entries() if raw else ():
+            for operand in (*signature.read, *signature.written):
+                number, spec = numbers[operand.position], stored_spec(operand.layout)
+                if number in raw and not operand.layout.empty and not signature.copies_storage:
+                    raw.remove(number)
+                    host = self.backend.get(self.arrays[slots[number]]).reshape(-1)
+                    if spec.dtype.itemsize > 1 and host.size == spec.nbytes:
+                        typed = host.view(spec.dtype).reshape(spec.shape)
+                        self.put(slots[number], self.backend.put(typed))
+                        changed = True
+        return changed

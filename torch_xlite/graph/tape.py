@@ -2,32 +2,36 @@
 
 Only a flush changes a slot that a pending op touches. One lock covers recording and flushing.
 
-Ctrl-C, a signal handler or a finalizer can come at any call or turn of a loop, and the last two may
-use the device. So each change of state is a run of statements with neither, and a flush checks
-there that no other has overtaken it.
+Ctrl-C, a signal handler or a finalizer can come at any moment, and the last two may use the device.
+Recording is one append. Every other change of state is made within `_drive`, which holds them back,
+and lets them and other threads in whenever there is something to wait for.
 """
 
+from __future__ import annotations  # Or each call would evaluate those of its inner function.
+
+import atexit
+import contextlib
 import dataclasses
-import itertools
-import operator
 import os
+import signal
+import sys
 import threading
+import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from torch_xlite import _C
-from torch_xlite.compiler.layout import read_host
-from torch_xlite.compiler.signature import Entry, Number, Signature
-from torch_xlite.compiler.tiers import Part
-from torch_xlite.graph import modes
-from torch_xlite.graph.executor import Executor, Run
-from torch_xlite.graph.store import Failure, Store, lost_to
-from torch_xlite.runtime import interruptions, observers
-from torch_xlite.runtime.platform import LARGE_BYTES, Device, process
+from torch_xlite import _C, backends
+from torch_xlite.backends.portable import Backend
+from torch_xlite.graph.executor import Executor, Steps
+from torch_xlite.graph.pending import slots_of
+from torch_xlite.ir.layout import read_host
+from torch_xlite.ir.signature import Entry, Number, Signature
+from torch_xlite.runtime import interruptions, modes
+from torch_xlite.runtime.process import process
 
 # Past this many ops the tape is cut at the next place that repeats, and at twice as many anywhere.
 MAX_OPS = 2048
@@ -50,37 +54,42 @@ class Capture:
 
 
 class Tape:
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, backend: Backend) -> None:
         self.lock: Any = threading.RLock()
-        self.store = Store(device)
-        self.executor = Executor(self.store)
-        self.entries: list[Entry] = []
+        self.executor = Executor(backend)
+        self.store, self.pending = self.executor.store, self.executor.pending
+        self.entries = self.pending.entries
+        """Where ops are recorded: the pending ones, or those of a capture."""
         self.capture: Capture | None = None
-        self._written: set[int] = set()  # Slots that had a tensor before a pending op wrote them.
-        self._touched: set[int] = set()  # The slots of the first `_scanned` entries.
-        self._scanned = 0
-        self._dead: set[int] = set()
-        self._uploaded_bytes = 0
+        self._uploaded = 0, 0  # The bytes of uploads, since the flush that ended at that position.
         self._anchor: Signature | None = None
-        self._started: tuple[Run, list[Entry]] | None = None
 
-    def record(self, signature: Signature, slots: tuple[int, ...], words: bytes) -> None:
-        """Append an op that only makes new tensors. Every op pays for each line here."""
+    @property
+    def backend(self) -> Backend:
+        return self.store.backend
+
+    def record(
+        self, signature: Signature, slots: tuple[int, ...], words: bytes, caller: int
+    ) -> None:
+        """Append an op. Every op pays for each line here."""
         with self.lock:
-            self.entries.append((signature, slots, words))
-            if len(self.entries) >= MAX_OPS or modes.blocking.holders:
-                self._consider_cut(signature)
+            self.entries.append((signature, slots, words, caller))
+            if len(self.entries) < MAX_OPS and not modes.blocking.holders:
+                return
+            cut = self.capture is None and (modes.blocking or self._is_full(signature))
+        if cut:
+            self.synchronize() if modes.blocking else self.flush("the tape is full")
 
-    def record_checked(self, signature: Signature, slots: tuple[int, ...], words: bytes) -> None:
-        """Append any op: also one that writes to existing tensors, or that has indices."""
+    def record_checked(
+        self, signature: Signature, slots: tuple[int, ...], words: bytes, caller: int
+    ) -> None:
+        """Append an op that has indices. Those that the host knows are checked now."""
         with self.lock:
             for bounds in signature.bounds:
                 if isinstance(bounds.indices, Number):
                     continue
                 slot = slots[bounds.indices.position]
-                known = self.store.indices.get(slot)
-                if known is None or slot in self._written:
+                if (known := self.store.indices.get(slot)) is None:
                     continue
                 layout, word = bounds.indices.layout, bounds.indices.word
                 same_type = known.values.dtype == layout.spec.dtype
@@ -88,64 +97,95 @@ class Tape:
                     same_type and bounds.low <= known.low <= known.high < bounds.high
                 ):
                     continue
-                offset = 0 if word is None else memoryview(words).cast("q")[word]
-                bounds.check(read_host(known.values, layout, offset))
-            entry = [(signature, slots, words)]
-            written = {slots[operand.position] for operand in signature.written}
-            self._written |= written
-            self.entries += entry
-            if len(self.entries) >= MAX_OPS or modes.blocking.holders:
-                self._consider_cut(signature)
+                if not self.pending.mutates(slot) and self.store.indices.get(slot) is known:
+                    offset = 0 if word is None else memoryview(words).cast("q")[word]
+                    bounds.check(read_host(known.values, layout, offset))
+        self.record(signature, slots, words, caller)
 
     def flush(self, cause: str) -> None:
         """Start the pending ops once the program before has ended. `explain()` shows the cause."""
-        with self.lock:
-            if self.capture is not None:
-                raise NeedsValues
-            if self._started is not None:
-                self._finish(*self._started)
-            # A slot that dies later may have ops that are recorded later, so this comes first.
-            self._dead.update(_C.drain_dead_slots(self.device.index))
-            failure = self._run(self.entries[:], cause)
-            self._bury()
-        if failure is not None:
-            raise failure()
+        self._drive(self._flush(cause, awaited=False))
 
     def synchronize(self) -> None:
         """Run the pending ops and wait for them."""
-        with self.lock:
-            self.flush("the host waits for the device")
-            self.executor.settle()
+        self._drive(self._flush("the host waits for the device", awaited=True))
 
     def read(self, slot: int) -> np.ndarray | None:
         """The slot's value, read-only, or None if it was never written."""
-        with self.lock:
-            if slot in self._written or slot not in self.store.arrays or self.capture is not None:
-                self.flush("a value is read on the host")
-                self.executor.settle()
-            elif self.executor.concerns(slot):
-                self.executor.settle()
-            return self.store.download(slot)
+
+        def steps() -> Steps[np.ndarray | None]:
+            array = yield from self._value(slot)
+            return None if array is None else self.backend.get(array)
+
+        return self._drive(steps())
+
+    def share(self, slot: int, convert: Callable[[jax.Array | None], jax.Array]) -> jax.Array:
+        """What the function makes of the slot's value, for the user's JAX. It is never donated."""
+
+        def steps() -> Steps[jax.Array]:
+            yield from self._flush("the host waits for the device", awaited=True)
+            array = yield from self._value(slot)
+            with self.backend.settings():
+                converted = convert(array)
+            if converted is array:
+                self.store.put(slot, converted, shared=True)
+            return self.backend.to_jax(converted)
+
+        return self._drive(steps())
+
+    def check(self, slots: Callable[[], Iterable[int]]) -> None:
+        """Raise this thread's errors among the ops that have started, or that of a lost slot."""
+
+        def steps() -> Steps[None]:
+            if (run := self.executor.in_flight) and run.may_fail(_C.caller()):
+                yield from self.executor.settle(run)
+            yield from self._report()
+            for slot in slots() if self.executor.failures else ():
+                if slot in self.executor.failures.lost:
+                    yield from self._value(slot)
+
+        self._drive(steps())
 
     def try_upload(self, slot: int, host: np.ndarray) -> bool:
         """Make `host` the slot's value, unless pending ops could tell."""
-        with self.lock:
-            if self._is_touched(slot):
+
+        def steps() -> Steps[bool]:
+            yield from self._make_room(host.nbytes)
+            while (run := self.executor.in_flight) and (run.troubled or slot in run.numbers):
+                yield from self.executor.settle(run)
+            if self.pending.touches(slot):
                 return False
-            if self.capture is not None:
-                self.capture.constants[slot] = host
-                return True
-            self._make_room(host.nbytes)
-            if slot in self.store.arrays:
-                self.executor.settle()  # Or its failure would be blamed on the new value.
             self.store.upload(slot, host)
+            self.executor.failures.forget([slot])
             return True
+
+        with self.lock:
+            if self.capture is not None:
+                if untouched := slot not in slots_of(self.entries):
+                    self.capture.constants[slot] = host
+                return untouched
+        return self._drive(steps())
 
     def adopt(self, slot: int, array: jax.Array) -> None:
         """Make an array that its owner keeps the value of a new slot."""
-        with self.lock:
-            self._make_room(array.nbytes)
-            self.store.put(slot, array, shared=True)
+
+        def steps() -> Steps[None]:
+            yield from self._make_room(array.nbytes)
+            self.store.put(slot, self.backend.from_jax(array), shared=True)
+
+        self._drive(steps())
+
+    def empty_cache(self) -> None:
+        """Release deleted tensors and spare buffers."""
+
+        def steps() -> Steps[None]:
+            for _ in range(2):  # The second has nothing to run, and so frees what the first used.
+                yield from self._flush("the host waits for the device", awaited=True)
+            while run := self.executor.in_flight:
+                yield from self.executor.settle(run)
+            self.backend.release()
+
+        self._drive(steps())
 
     def captured(self, function: Callable[[], T]) -> tuple[Capture, T]:
         """Call the function, and set aside what it records. Other threads wait meanwhile."""
@@ -159,124 +199,73 @@ class Tape:
                 self.entries, self.capture = outer
 
         with self.lock:
-            return interruptions.postponed(call)
+            return interruptions.held(call)
 
-    def _make_room(self, nbytes: int) -> None:
-        if self._uploaded_bytes > MAX_UPLOADED_BYTES:
-            self.flush("uploads have piled up")
-        self._uploaded_bytes += nbytes + 1024
+    def close(self, finish: bool) -> list[Exception]:
+        """End the work of its thread, and give the errors that nobody has had.
 
-    def _is_touched(self, slot: int) -> bool:
-        if self.capture is not None:
-            return slot in _slots_of(self.entries)
-        touched = self._touched
-        scanned = len(self.entries)
-        touched.update(_slots_of(self.entries[self._scanned :]))
-        if touched is self._touched:
-            self._scanned = scanned
-        return slot in touched
+        With `finish`, the pending ops run first, since they may have some.
+        """
+        executor, debts = self.executor, self.executor.failures.debts
+        executor.compiles = False
+        if finish:
+            self._drive(executor.flush("the process ends", awaited=True))
+        executor.worker.close()
+        if run := executor.in_flight:
+            self._drive(executor.settle(run))
+        return [executor.failures.tell(caller) for caller in list(debts)]
 
-    def _consider_cut(self, latest: Signature) -> None:
-        if self.capture is not None:
-            return
-        if modes.blocking:
-            self.synchronize()
-            return
+    def _drive(self, steps: Steps[T]) -> T:
+        while True:
+            with self.lock:
+                if self.capture is not None:
+                    raise NeedsValues
+                try:
+                    wait = interruptions.held(steps.__next__)
+                except StopIteration as stop:
+                    return stop.value
+            wait()
+
+    def _flush(self, cause: str, awaited: bool) -> Steps[None]:
+        yield from self.executor.flush(cause, awaited)
+        yield from self._report()
+
+    def _value(self, slot: int) -> Steps[jax.Array | None]:
+        """The slot's array, which the next flush may donate."""
+        executor, cause = self.executor, "a value is read on the host"
+        if (run := executor.in_flight) and (slot in run.outputs or run.may_fail(_C.caller())):
+            yield from executor.settle(run)
+        if slot not in self.store.arrays or self.pending.mutates(slot):
+            yield from executor.flush(cause, awaited=True)
+        yield from self._report()
+        while (run := executor.in_flight) and slot in run.outputs:  # Another thread's.
+            yield from executor.settle(run)
+        if slot in executor.failures.lost:
+            raise executor.failures.meet(slot)
+        return self.store.arrays.get(slot)
+
+    def _report(self) -> Steps[None]:
+        """Raise this thread's first error, once its pending ops have failed along with that op."""
+        failures = self.executor.failures
+        if failures.debts and (caller := _C.caller()) in failures.debts:
+            yield from self.executor.flush("an op has failed", awaited=True)
+            if caller in failures.debts:
+                raise failures.tell(caller)
+
+    def _make_room(self, nbytes: int) -> Steps[None]:
+        if self._uploaded[0] > MAX_UPLOADED_BYTES and self._uploaded[1] == self.pending.taken:
+            self._uploaded = 0, 0
+            yield from self._flush("uploads have piled up", awaited=False)
+        so_far = self._uploaded[0] if self._uploaded[1] == self.pending.taken else 0
+        self._uploaded = so_far + nbytes + 1024, self.pending.taken
+
+    def _is_full(self, latest: Signature) -> bool:
         if len(self.entries) == MAX_OPS:
             # A loop that is always cut after the same op settles on a few programs. The rarer
             # that op, the fewer they are.
             uses = Counter(entry[0] for entry in self.entries[MAX_OPS // 2 :])
             self._anchor = min(uses, key=lambda s: (uses[s], s is not self._anchor))
-        if latest is self._anchor or len(self.entries) >= 2 * MAX_OPS:
-            self.flush("the tape is full")
-
-    def _run(self, entries: list[Entry], cause: str, changing: bool = False) -> Failure | None:
-        """Run these first ops of the tape. If XLA cannot run one of them, give its failure."""
-        self.executor.settle()
-        if not entries:
-            return None
-        try:
-            run = self.executor.prepare(entries, self._unneeded(len(entries)), changing)
-            if isinstance(run, Run) and not self._start(run, entries):
-                return None
-        except Exception as error:
-            interruptions.pass_on(error)
-            return self._recover(entries, cause, error)
-        if not isinstance(run, Run):
-            return self._run_parts(entries, run, cause)
-        self._finish(run, entries)
-        if (run.seconds and not changing) or observers.listeners:
-            self.executor.announce(run, cause)
-        return None
-
-    def _start(self, run: Run, entries: list[Entry]) -> bool:
-        """False if another flush has run these ops meanwhile."""
-        program = run.program
-        blanks = self.store.recycle(self._unneeded(0), program.blanks) if program.blanks else []
-        if program.interpreted or program.new_bytes >= LARGE_BYTES or blanks:
-            self._bury()
-        arguments = self.executor.arguments(run, entries, blanks)
-        if not self._begins_with(entries):
-            return False
-        self._started = run, entries
-        self.executor.dispatch(run, arguments)
-        return True
-
-    def _run_parts(self, entries: list[Entry], parts: list[Part], cause: str) -> Failure | None:
-        rest = iter(entries)
-        failures = [
-            self._run([*itertools.islice(rest, n)], cause, changing) for n, changing in parts
-        ]
-        return next(filter(None, failures), None)
-
-    def _recover(self, entries: list[Entry], cause: str, error: Exception) -> Failure | None:
-        """Run ops that XLA refused in halves, so that only those at fault are lost."""
-        if not self._begins_with(entries):
-            return None
-        if half := len(entries) // 2:
-            return self._run_parts(entries, [Part(half), Part(len(entries) - half)], cause)
-        signature, slots, _ = entries[0]
-        failure = lost_to(error, f"run {signature.op}")
-        self.store.fail([slots[operand.position] for operand in signature.written], failure)
-        self._finish(None, entries)
-        return failure
-
-    def _finish(self, run: Run | None, entries: list[Entry]) -> None:
-        """Put the results in their slots and take the ops off the tape, all at once or not."""
-        if run is not None and not run.results:
-            return
-        store, count = self.store, len(entries)
-        empty: tuple[set[int], set[int]] = set(), set()
-        for slot in store.indices.keys() & self._written:
-            store.indices.pop(slot, None)
-        outcome = None if run is None else self.executor.outcome(run)
-        if self.entries and self.entries[0] is entries[0]:  # `_begins_with`, without a call.
-            if outcome is not None:
-                store.arrays |= outcome.arrays
-                store.stored |= outcome.stored
-                store.failures, self.executor.in_flight = outcome.failures, outcome.in_flight
-            del self.entries[:count]
-            self._touched, self._scanned, self._started = empty[0], 0, None
-            if not self.entries:
-                self._written = empty[1]
-
-    def _begins_with(self, entries: list[Entry]) -> bool:
-        return bool(self.entries) and self.entries[0] is entries[0]
-
-    def _unneeded(self, after: int) -> set[int]:
-        """The dead slots that no op needs, from this place on the tape."""
-        later = self.entries[after:]
-        return self._dead.difference(_slots_of(later)) if later else self._dead
-
-    def _bury(self) -> None:
-        if slots := self._unneeded(0).copy():
-            self.store.drop(slots)
-            self._dead -= slots
-        self._uploaded_bytes = 0
-
-
-def _slots_of(entries: Iterable[Entry]) -> Iterator[int]:
-    return itertools.chain.from_iterable(map(operator.itemgetter(1), entries))
+        return latest is self._anchor or len(self.entries) >= 2 * MAX_OPS
 
 
 class _Forbidden:
@@ -291,8 +280,14 @@ class _Forbidden:
 class Tapes(dict[int, Tape]):
     """The tape of each device that has been used. Asking for another starts that device."""
 
+    _starting = threading.Lock()
+
     def __missing__(self, index: int) -> Tape:
-        return self.setdefault(index, Tape(Device(index)))
+        def start() -> Tape:
+            with self._starting:
+                return self.get(index) or self.setdefault(index, Tape(backends.start(index)))
+
+        return interruptions.held(start)
 
     def flush(self, cause: str) -> None:
         for tape in list(self.values()):
@@ -303,6 +298,22 @@ class Tapes(dict[int, Tape]):
         for tape in self.values():
             tape.lock = _Forbidden()
 
+    def close(self) -> None:
+        """Print the errors that nobody has met, and see XLA's work end before the process does."""
+        if process.in_bad_fork or not self:
+            return
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        # Ctrl-C now ends the process at once. An exception would let it tear down around XLA.
+        handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+        for tape in list(self.values()):
+            for error in tape.close(finish=not hasattr(sys, "last_value")):
+                print("xlite: an op failed, and nothing waited for it:", file=sys.stderr)
+                traceback.print_exception(error)
+        signal.signal(signal.SIGINT, handler or signal.SIG_DFL)
+
 
 tapes = Tapes()
 os.register_at_fork(after_in_child=tapes.forbid)
+atexit.register(tapes.close)

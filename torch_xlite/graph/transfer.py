@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from torch_xlite import _C
-from torch_xlite.compiler.layout import Layout, read_host, stored_spec
 from torch_xlite.graph.call import Call, Plan, on_device
 from torch_xlite.graph.host import view_like
 from torch_xlite.graph.tape import tapes
+from torch_xlite.ir.layout import Layout, read_host, stored_spec
 from torch_xlite.runtime.host import CPU, storage_over
 
 

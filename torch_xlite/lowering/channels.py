@@ -11,7 +11,7 @@ def channels_last(x: Array) -> Array:
 
 @jax.jit
 def channels_second(x: Array) -> Array:
-    """Back to PyTorch's order. compiler/cpu/transposes.py puts this off while it can."""
+    """Back to PyTorch's order. backends/cpu/transposes.py puts this off while it can."""
     return jnp.moveaxis(x, -1, 1)
 
 

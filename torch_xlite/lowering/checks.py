@@ -13,6 +13,17 @@ PASSED = np.iinfo(np.int64).min
 """The verdict of a check that held. Any other verdict is the value at fault."""
 
 
+Failure = Callable[[], Exception]
+"""Makes the error of an op that failed."""
+
+
+class OpFailed(Exception):
+    """One of a graph's entries cannot be run, and nothing has changed."""
+
+    def __init__(self, entry: int, failure: Failure) -> None:
+        self.entry, self.failure = entry, failure
+
+
 class Check(NamedTuple):
     op: str
     error: type[Exception]
@@ -20,19 +31,18 @@ class Check(NamedTuple):
     """May name the value at fault as `{}`."""
     entry: int = 0
     """Which of the tape's entries made it."""
-    transient: bool = False
-    """Whether it stands for a rule that raised, which might not happen again."""
 
-    def failure(self, value: int) -> Callable[[], Exception]:
+    def failure(self, value: int | None = None) -> Failure:
+        message = self.message if value is None else self.message.replace("{}", str(value))
         return lambda: self.error(
-            f"{self.message.replace('{}', str(value))}\n"
+            f"{message}\n"
             f"This comes from an earlier call of {self.op}, since xlite runs ops later than they "
             "are called. Use `with torch.xlite.blocking():` to find its line."
         )
 
 
 _found: contextvars.ContextVar[list[tuple[Check, Array]]] = contextvars.ContextVar("found")
-_op: contextvars.ContextVar[str] = contextvars.ContextVar("op")
+_op: contextvars.ContextVar[tuple[str, int]] = contextvars.ContextVar("op")
 
 
 def require(ok: Array, message: str, error: type[Exception] = RuntimeError, value: Any = 0) -> None:
@@ -41,7 +51,8 @@ def require(ok: Array, message: str, error: type[Exception] = RuntimeError, valu
     `{}` in the message stands for the integer `value` at a place where it is false.
     """
     at_fault = jnp.where(ok, PASSED, jnp.maximum(jnp.asarray(value, np.int64), PASSED + 1))
-    _found.get().append((Check(_op.get(), error, message), at_fault.max(initial=PASSED)))
+    op, entry = _op.get()
+    _found.get().append((Check(op, error, message, entry), at_fault.max(initial=PASSED)))
 
 
 class Bounds(NamedTuple):
@@ -73,12 +84,6 @@ class Bounds(NamedTuple):
             raise self.error(self.message.replace("{}", str(refused[0])))
 
 
-def fail(op: Any, cause: Exception) -> None:
-    """Make the op's results raise when they are read, because its rule did."""
-    check = Check(str(op), RuntimeError, f"xlite could not lower {op}: {cause!r}", transient=True)
-    _found.get().append((check, jnp.zeros((), np.int64)))
-
-
 @contextlib.contextmanager
 def _setting(variable: contextvars.ContextVar, value: Any) -> Iterator[Any]:
     token = variable.set(value)
@@ -93,6 +98,6 @@ def collecting() -> contextlib.AbstractContextManager[list[tuple[Check, Array]]]
     return _setting(_found, [])
 
 
-def blaming(op: Any) -> contextlib.AbstractContextManager[str]:
-    """Name the op in the checks made within, unless an op around it is already named."""
-    return _setting(_op, _op.get(str(op)))
+def blaming(op: Any, entry: int) -> contextlib.AbstractContextManager[Any]:
+    """Name the op and its entry in the checks made within."""
+    return _setting(_op, (str(op), entry))

@@ -1,6 +1,5 @@
 """Values for a rule's `infer` option: ways to find its results' layouts without doing its work."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +7,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_xlite.lowering.schemas import OpOverload
-
-# Up to this many elements, even a matrix product takes less time than a compile.
-SMALL = 1 << 21
 
 
 def by_meta(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -20,25 +16,6 @@ def by_meta(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
     args, kwargs = pytree.tree_map_only(torch.Tensor, to_meta, (args, kwargs))
-    return op(*args, **kwargs)
-
-
-def by_meta_if_large(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """For a product, whose checks ask only which of the operands' sizes are 0, 1 or equal.
-
-    The Meta kernel misses errors, so the CPU's checks a miniature of the call. Anything doubtful
-    goes to the CPU kernel in full, which raises with the true sizes before it starts to work.
-    """
-    tensors = [x for x in args if isinstance(x, torch.Tensor)]
-    sizes = sorted({0, 1, *(size for x in tensors for size in x.shape)})
-
-    def miniature(x: torch.Tensor) -> torch.Tensor:
-        return x.new_zeros([sizes.index(size) for size in x.shape])
-
-    if sum(x.numel() for x in tensors) > SMALL:
-        with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
-            op(*pytree.tree_map_only(torch.Tensor, miniature, args), **kwargs)
-            return by_meta(op, *args, **kwargs)
     return op(*args, **kwargs)
 
 

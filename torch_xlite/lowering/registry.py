@@ -34,7 +34,7 @@ import numpy as np
 import torch
 from jax import Array
 
-from torch_xlite.lowering import schemas
+from torch_xlite.lowering import candidates, schemas
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.promotion import Promote, convert, opmath, widen
 from torch_xlite.lowering.schemas import OpOverload
@@ -146,7 +146,7 @@ class Rule:
             kwargs["outs"] = outs
         if stream is not None:
             kwargs["rng"] = Stream(*(word.astype(np.uint64) for word in stream))
-        result = self.function(**kwargs)
+        result = candidates.call(self.function, **kwargs)
         return (result,) if len(outs) == 1 else tuple(result or ())
 
     def _promote(self, given: dict[Parameter, Any], common: np.dtype | None) -> None:

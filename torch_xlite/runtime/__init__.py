@@ -1,1 +1,1 @@
-"""The JAX platform: devices, dtypes, buffers and counts of what ran."""
+"""What every layer uses: dtypes, switches, counts, threads and signals."""

@@ -19,6 +19,8 @@ class Metrics:
     """Tapes run op by op."""
     fallbacks: Counter[str] = dataclasses.field(default_factory=Counter)
     """Calls that used a CPU kernel, by op name."""
+    library_calls: Counter[str] = dataclasses.field(default_factory=Counter)
+    """Calls that programs gave to a library's kernel and not to XLA's, by op name."""
 
 
 counts = Metrics()

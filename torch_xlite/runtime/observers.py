@@ -1,6 +1,5 @@
 """Tells whoever is watching what the backend does: explain(), the profiler and the user."""
 
-import contextlib
 import enum
 import functools
 import sys
@@ -14,6 +13,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+
+from torch_xlite.runtime.workers import Job
 
 LONG_COMPILE_SECONDS = 3.0
 
@@ -48,18 +49,13 @@ def span(name: str) -> Any:
     return torch._C._profiler._RecordFunctionFast(f"xlite::{name}")
 
 
-@contextlib.contextmanager
-def compiling(ops: int) -> Iterator[None]:
-    """Show a compile in the profiler, and on a terminal if it takes long."""
+def await_compile(job: Job[Any], ops: int) -> None:
+    """Show the wait for a compile in the profiler, and on a terminal if it takes long."""
     notice = f"xlite: XLA is compiling a program of {ops} ops. Later runs reuse it."
-    timer = threading.Timer(LONG_COMPILE_SECONDS, lambda: print(notice, file=sys.stderr))
-    if sys.stderr is not None and sys.stderr.isatty():
-        timer.start()
-    try:
-        with span("compile"):
-            yield
-    finally:
-        timer.cancel()
+    with span("compile"):
+        if not job.wait(LONG_COMPILE_SECONDS) and sys.stderr is not None and sys.stderr.isatty():
+            print(notice, file=sys.stderr)
+        job.wait()
 
 
 class Repeats:

@@ -12,8 +12,6 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_xlite.lowering import library
-from torch_xlite.lowering.library import Cut
 from torch_xlite.lowering.promotion import Promote
 from torch_xlite.lowering.registry import lowers
 from torch_xlite.lowering.rules.interpolation import cubic
@@ -23,9 +21,6 @@ aten = torch.ops.aten
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
-
-# From this many samples on, ATen's kernels are the faster.
-_LARGE = 1 << 15
 
 
 def _brought_inside(place: Array, size: int, padding: int, aligned: bool) -> Array:
@@ -78,33 +73,15 @@ def _sample(x: Array, grid: Array, mode: int, padding: int, aligned: bool) -> Ar
     return functools.reduce(jnp.add, terms).reshape(*x.shape[:2], *grid.shape[1:-1])
 
 
-def _lower(forward: Any, backward: Any) -> None:
-    @lowers(forward, promote=Promote.WIDEN)
-    def grid_sample(
-        x: Array, grid: Array, mode: int, padding: int, aligned: bool, *, out: Spec
-    ) -> Array:
-        if out.size < _LARGE or not library.on_cpu():
-            return _sample(x, grid, mode, padding, aligned)
-        arguments = Cut(x), Cut(grid), mode, padding, aligned
-        result = Spec(out.shape, x.dtype)
-        return library.call(forward, arguments, {0: result}, library.pieces(len(x), out.nbytes))[0]
-
-    @lowers(backward, promote=Promote.WIDEN)
-    def grid_sample_backward(
-        grad: Array,
-        x: Array,
-        grid: Array,
-        mode: int,
-        padding: int,
-        aligned: bool,
-        mask: Sequence[bool],
-    ) -> Sequence[Array]:
-        if grad.size < _LARGE or not library.on_cpu():
-            return jax.vjp(lambda x, at: _sample(x, at, mode, padding, aligned), x, grid)[1](grad)
-        arguments = Cut(grad), Cut(x), Cut(grid), mode, padding, aligned, (True, True)
-        results = {0: Spec(x.shape, x.dtype), 1: Spec(grid.shape, grid.dtype)}
-        return library.call(backward, arguments, results, library.pieces(len(x), x.nbytes))
+@lowers(aten.grid_sampler_2d, aten.grid_sampler_3d, promote=Promote.WIDEN)
+def grid_sample(
+    x: Array, grid: Array, mode: int, padding: int, aligned: bool, *, out: Spec
+) -> Array:
+    return _sample(x, grid, mode, padding, aligned)
 
 
-_lower(aten.grid_sampler_2d.default, aten.grid_sampler_2d_backward.default)
-_lower(aten.grid_sampler_3d.default, aten.grid_sampler_3d_backward.default)
+@lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward, promote=Promote.WIDEN)
+def grid_sample_backward(
+    grad: Array, x: Array, grid: Array, mode: int, padding: int, aligned: bool, mask: Sequence[bool]
+) -> Sequence[Array]:
+    return jax.vjp(lambda x, at: _sample(x, at, mode, padding, aligned), x, grid)[1](grad)

@@ -5,20 +5,19 @@ import torch
 from jax import Array
 
 from torch_xlite.lowering.elementwise import scaled
-from torch_xlite.lowering.inference import by_meta_if_large
 from torch_xlite.lowering.promotion import convert, opmath, widen
 from torch_xlite.lowering.registry import Raw, Scalar, lowers
 
 aten = torch.ops.aten
 
 
-@lowers(aten.mm, aten.bmm, aten.mv, aten.dot, infer=by_meta_if_large)
+@lowers(aten.mm, aten.bmm, aten.mv, aten.dot)
 def matmul(a: Array, b: Array) -> Array:
     """The product, with half types accumulated in float32 and not yet rounded."""
     return jnp.matmul(a, b, preferred_element_type=opmath(a.dtype))
 
 
-@lowers(aten.addmm, aten.baddbmm, aten.addmv, pinned={"beta": [0]}, infer=by_meta_if_large)
+@lowers(aten.addmm, aten.baddbmm, aten.addmv, pinned={"beta": [0]})
 def addmm(bias: Raw, a: Array, b: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
     product = scaled(matmul(a, b), alpha)
     if not isinstance(beta, Array) and beta == 0:

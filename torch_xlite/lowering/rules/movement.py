@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torch_xlite.lowering import library
 from torch_xlite.lowering.promotion import convert
 from torch_xlite.lowering.registry import Raw, lowers
 from torch_xlite.lowering.shapes import axes, axis
@@ -29,19 +28,14 @@ def flip(x: Array, dims: Sequence[int]) -> Array:
 
 @lowers(aten.roll)
 def roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
-    if len(dims) == 1 and axis(dims[0], x.ndim) == x.ndim - 1 and library.suits_rows(x):
-        # XLA would choose between the two parts at every element.
-        return library.along_rows(aten.roll.default, x, (shifts, [-1]), x.shape[-1], {0: x.dtype})[
-            0
-        ]
     return jnp.roll(x, shifts, dims) if dims and x.ndim else jnp.roll(x, shifts[0])
 
 
-@lowers(aten.constant_pad_nd)
+@lowers(aten.constant_pad_nd, pinned={"value": [0]})
 def constant_pad(x: Array, pad: Sequence[int], value: Raw) -> Array:
     last_first = [(low, high, 0) for low, high in zip(pad[::2], pad[1::2])]
     config = [(0, 0, 0)] * (x.ndim - len(last_first)) + last_first[::-1]
-    return lax.pad(x, convert(value, x.dtype), config)
+    return lax.pad(x, convert(jnp.asarray(value), x.dtype), config)
 
 
 @lowers(aten.tril)

@@ -28,7 +28,9 @@ def _infer_dropout(
         return op(x, p, train, **outs)
     torch.empty(1).bernoulli_(1 - p, generator=torch.Generator())
     x.new_empty(0).mul_(1.0)  # Integers cannot be scaled.
-    return op(x, p, False, **outs)
+    if outs:
+        return op(x, p, False, **outs)
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
 @jax.jit

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import torch
-from jax import Array, lax
+from jax import Array
 
-from torch_xlite.lowering.library import on_cpu
+from torch_xlite.lowering import candidates
 from torch_xlite.lowering.promotion import Promote
 from torch_xlite.lowering.registry import lowers
 
@@ -31,14 +31,15 @@ class Cell(NamedTuple):
     """From the gradients of those two states, gives those of the step's three arguments."""
 
 
-def _apart(*gates: Array) -> Arrays:
-    """On the CPU, one kernel for several gates takes four times as long as one for each."""
-    return lax.optimization_barrier(gates) if on_cpu() else gates
+@candidates.step
+def activated(gates: Arrays) -> Arrays:
+    """The gates of one step, which a backend may compute apart from their readers."""
+    return gates
 
 
 def _lstm(from_input: Array, from_hidden: Array, before: Array) -> tuple[Array, Array, Arrays]:
     i, f, g, o = jnp.split(from_input + from_hidden, 4, -1)
-    i, f, g, o = _apart(jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o))
+    i, f, g, o = activated((jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o)))
     after = f * before + i * g
     squashed = jnp.tanh(after)
     return o * squashed, after, (i, f, g, o, before, squashed)
@@ -54,7 +55,7 @@ def _lstm_backward(dh: Array, dc: Array, saved: Arrays) -> tuple[Array, Array, A
 
 def _gru(from_input: Array, from_hidden: Array, before: Array) -> tuple[Array, None, Arrays]:
     (xr, xz, xn), (hr, hz, hn) = jnp.split(from_input, 3, -1), jnp.split(from_hidden, 3, -1)
-    r, z = _apart(jax.nn.sigmoid(xr + hr), jax.nn.sigmoid(xz + hz))
+    r, z = activated((jax.nn.sigmoid(xr + hr), jax.nn.sigmoid(xz + hz)))
     n = jnp.tanh(xn + r * hn)
     return n + z * (before - n), None, (r, z, n, before, hn)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_xlite.lowering import library
+from torch_xlite.lowering.candidates import step
 from torch_xlite.lowering.promotion import Promote, convert, is_inexact, widen
 from torch_xlite.lowering.registry import lowers
 from torch_xlite.lowering.shapes import axis
@@ -23,34 +23,27 @@ def _scan(function: Scan, x: Array, dim: int) -> Array:
     return function(x, axis(dim, x.ndim)) if x.ndim else x
 
 
-def _by_aten(op: Any, x: Array, dim: int, options: tuple[Any, ...], *dtypes: Any) -> list[Array]:
-    rows = jnp.moveaxis(x, dim, -1)
-    results = library.along_rows(op, rows, (-1, *options), x.shape[dim], dict(enumerate(dtypes)))
-    return [jnp.moveaxis(result, -1, dim) for result in results]
-
-
-def _accumulate(op: Any, function: Scan, x: Array, dim: int, *options: Any) -> Array:
+@step
+def accumulate(op: Any, function: Scan, x: Array, dim: int) -> Array:
     """In double precision, as on the CPU."""
-    if library.suits_rows(x):
-        return _by_aten(op, x, dim, options, x.dtype)[0]
     wide = jnp.promote_types(x.dtype, np.float64) if is_inexact(x.dtype) else x.dtype
     return _scan(function, convert(x, wide), dim)
 
 
 @lowers(aten.cumsum)
 def cumsum(x: Array, dim: int, *, out: Spec) -> Array:
-    return _accumulate(aten.cumsum.default, lax.cumsum, widen(convert(x, out.dtype)), dim, None)
+    return accumulate(aten.cumsum.default, lax.cumsum, widen(convert(x, out.dtype)), dim)
 
 
 @lowers(aten.cumprod)
 def cumprod(x: Array, dim: int, *, out: Spec) -> Array:
-    return _accumulate(aten.cumprod.default, lax.cumprod, widen(convert(x, out.dtype)), dim, None)
+    return accumulate(aten.cumprod.default, lax.cumprod, widen(convert(x, out.dtype)), dim)
 
 
 @lowers(aten.logcumsumexp, aten._logcumsumexp, promote=Promote.WIDEN)
 def logcumsumexp(x: Array, dim: int) -> Array:
     function = _complex_logcumsumexp if x.dtype.kind == "c" else lax.cumlogsumexp
-    return _accumulate(aten.logcumsumexp.default, function, x, dim)
+    return accumulate(aten.logcumsumexp.default, function, x, dim)
 
 
 def _complex_logcumsumexp(x: Array, dim: int) -> Array:
@@ -66,14 +59,16 @@ def _complex_logcumsumexp(x: Array, dim: int) -> Array:
     return jnp.moveaxis(lax.scan(add, jnp.full_like(terms[0], -np.inf), terms)[1], 0, dim)
 
 
-def _running_extreme(op: Any, function: Scan, x: Array, dim: int) -> tuple[Array, Array]:
-    """The values, and the last place at which each was met."""
+def _extremes(op: Any, function: Scan, x: Array, dim: int) -> tuple[Array, Array]:
     if x.ndim == 0:
         return x, jnp.zeros((), np.int64)
-    x, dim = x.astype(np.uint8) if x.dtype == bool else x, axis(dim, x.ndim)
-    if library.suits_rows(x):
-        values, places = _by_aten(op, x, dim, (), x.dtype, np.int64)
-        return values, places
+    x = x.astype(np.uint8) if x.dtype == bool else x
+    return running_extreme(op, function, x, axis(dim, x.ndim))
+
+
+@step
+def running_extreme(op: Any, function: Scan, x: Array, dim: int) -> tuple[Array, Array]:
+    """The values, and the last place at which each was met."""
     met = (x == function(x, dim)) | (x != x)
     places = lax.cummax(jnp.where(met, lax.broadcasted_iota(np.int64, x.shape, dim), 0), dim)
     return jnp.take_along_axis(x, places, dim, mode="clip"), places
@@ -81,9 +76,9 @@ def _running_extreme(op: Any, function: Scan, x: Array, dim: int) -> tuple[Array
 
 @lowers(aten.cummax, promote=Promote.WIDEN)
 def cummax(x: Array, dim: int) -> tuple[Array, Array]:
-    return _running_extreme(aten.cummax.default, lax.cummax, x, dim)
+    return _extremes(aten.cummax.default, lax.cummax, x, dim)
 
 
 @lowers(aten.cummin, promote=Promote.WIDEN)
 def cummin(x: Array, dim: int) -> tuple[Array, Array]:
-    return _running_extreme(aten.cummin.default, lax.cummin, x, dim)
+    return _extremes(aten.cummin.default, lax.cummin, x, dim)

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_xlite.lowering import library
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.elementwise import scaled
-from torch_xlite.lowering.library import Cut
 from torch_xlite.lowering.promotion import convert, convert_checked, is_inexact, widen
 from torch_xlite.lowering.registry import Raw, Scalar, lowers
 from torch_xlite.lowering.rules.indexing import (
@@ -22,7 +20,6 @@ from torch_xlite.lowering.rules.indexing import (
     subscript,
 )
 from torch_xlite.lowering.shapes import axis
-from torch_xlite.runtime.dtypes import Spec
 
 aten = torch.ops.aten
 
@@ -81,13 +78,6 @@ def scatter(x: Array, dim: int, index: Raw, source: Raw, *, reduce: str | None =
 
 @lowers(aten.scatter_add, bounds=gather_bounds)
 def scatter_add(x: Array, dim: int, index: Raw, source: Raw) -> Array:
-    by_rows = axis(dim, x.ndim) > 0 and len(x) == len(index) == len(source)
-    if by_rows and index.size >= x.size and library.suits_elements(x):  # XLA's has one thread.
-        # `gather_bounds` reports those that are out of range.
-        index = jnp.clip(index.astype(np.int64), 0, x.shape[dim] - 1)
-        arguments = Cut(x), dim, Cut(index), Cut(source)
-        results, count = {0: Spec(x.shape, x.dtype)}, library.pieces(len(x), x.nbytes)
-        return library.call(aten.scatter_add.default, arguments, results, count)[0]
     return scatter_reduce(x, dim, index, source, "sum")
 
 

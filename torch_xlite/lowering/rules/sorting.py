@@ -14,7 +14,7 @@ import torch
 from jax import Array, lax
 from torch import Tensor
 
-from torch_xlite.lowering import library
+from torch_xlite.lowering.candidates import step
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.promotion import Promote, is_inexact, widen
 from torch_xlite.lowering.registry import Raw, lowers
@@ -24,7 +24,7 @@ from torch_xlite.runtime.dtypes import Spec
 aten = torch.ops.aten
 
 
-def _keys(x: Array) -> Array:
+def keys_of(x: Array) -> Array:
     """Unsigned integers in the order of the values. XLA compares those fastest, and exactly."""
     if x.dtype.kind in "bu":
         return x.astype(f"uint{8 * x.dtype.itemsize}")
@@ -37,16 +37,10 @@ def _keys(x: Array) -> Array:
     return jnp.where(x != x, ~unsigned.type(0), keys)
 
 
-def _aten_places(op: Any, rows: Array, width: int, *options: Any) -> Array:
-    return library.along_rows(op, rows, options, width, {1: np.int64})[0]
-
-
-def _order(x: Array, descending: bool = False) -> Array:
+@step
+def ranking(x: Array, descending: bool = False) -> Array:
     """The places of the last dimension's elements, in stable sorted order."""
-    by_radix = x.ndim == 1 and x.dtype.kind in "iu" and not descending
-    if (by_radix or x.dtype.itemsize == 8) and library.suits_rows(x):
-        return _aten_places(aten.sort.stable, x, x.shape[-1], True, -1, descending)
-    keys = ~_keys(x) if descending else _keys(x)
+    keys = ~keys_of(x) if descending else keys_of(x)
     places = lax.broadcasted_iota(np.uint64, x.shape, x.ndim - 1)
     if keys.dtype.itemsize == 8 or x.shape[-1] >> 32:
         return lax.sort((keys, places), num_keys=1)[1].astype(np.int64)
@@ -55,7 +49,7 @@ def _order(x: Array, descending: bool = False) -> Array:
     return packed.astype(np.uint32).astype(np.int64)
 
 
-def _pick(x: Array, places: Array) -> Array:
+def pick(x: Array, places: Array) -> Array:
     return jnp.take_along_axis(x, places, -1, mode="clip")
 
 
@@ -64,7 +58,7 @@ def _select(x: Array, dim: int, out: Spec, choose: Callable[[Array], Array]) -> 
     dim = axis(dim, x.ndim)
     rows = jnp.moveaxis(jnp.atleast_1d(x), dim, -1)
     places = choose(rows)
-    values, places = (jnp.moveaxis(part, -1, dim) for part in (_pick(rows, places), places))
+    values, places = (jnp.moveaxis(part, -1, dim) for part in (pick(rows, places), places))
     return values.reshape(out.shape), places.reshape(out.shape)
 
 
@@ -76,7 +70,7 @@ def _sort_on_host(x: Tensor, *, stable: bool | None, dim: int, descending: bool)
 def sort(
     x: Array, *, stable: bool | None, dim: int, descending: bool, out: Spec
 ) -> tuple[Array, Array]:
-    return _select(x, dim, out, lambda rows: _order(rows, descending))
+    return _select(x, dim, out, lambda rows: ranking(rows, descending))
 
 
 def _topk_on_host(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> Any:
@@ -91,40 +85,21 @@ def _topk_on_host(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> 
     return values.narrow(dim, 0, k).clone(), places.gather(dim, order.narrow(dim, 0, k))
 
 
-def _first_by_aten(rows: Array, k: int, largest: bool) -> Array:
-    """As the start of `_order`. The kernel sees no ties, since each key ends in its place."""
-
-    def least(keys: Array) -> Array:
-        places = lax.broadcasted_iota(np.int64, rows.shape, rows.ndim - 1)
-        packed = keys.astype(np.int64) << 31 | places
-        return _aten_places(aten.topk.default, packed, k, k, -1, False, True)
-
-    keys = ~_keys(rows) if largest else _keys(rows)
-    if keys.dtype.itemsize < 8:
-        return least(keys)
-    # These leave no room for a place, so they are ranked only against the last to be chosen.
-    last = _pick(keys, _aten_places(aten.topk.default, rows, k, k, -1, largest, True)[..., -1:])
-    chosen = least((keys >= last).astype(np.int8) + (keys > last))
-    return _pick(chosen, _order(_pick(keys, chosen)))
+@step
+def first(rows: Array, k: int, largest: bool) -> Array:
+    """As the start of `ranking`."""
+    if widen(rows).dtype != np.float32:
+        return ranking(rows, largest)[..., :k]
+    # XLA's partial sort takes only float32, and goes by the signs of NaNs and zeros too.
+    rows = jnp.where(rows != rows, np.nan, jnp.where(rows == 0, 0, widen(rows)))
+    return lax.top_k(rows if largest else -rows, k)[1]
 
 
 @lowers(aten.topk, host=_topk_on_host)
 def topk(
     x: Array, k: int, dim: int, largest: bool, ordered: bool, *, out: Spec
 ) -> tuple[Array, Array]:
-    def choose(rows: Array) -> Array:
-        partial, length = widen(rows).dtype == np.float32, rows.shape[-1]
-        by_xla = (partial and rows.size == length) or length >> 31
-        if k and library.suits_rows(rows) and not by_xla:
-            return _first_by_aten(rows, k, largest)
-        if not partial:
-            return _order(rows, largest)[..., :k]
-        # XLA's partial sort takes only float32, has one thread, and goes by the signs of NaNs and
-        # zeros too.
-        rows = jnp.where(rows != rows, np.nan, jnp.where(rows == 0, 0, widen(rows)))
-        return lax.top_k(rows if largest else -rows, k)[1]
-
-    return _select(x, dim, out, choose)
+    return _select(x, dim, out, lambda rows: first(rows, k, largest))
 
 
 def _kept(values: Tensor, places: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
@@ -137,32 +112,33 @@ def _kthvalue_on_host(x: Tensor, k: int, dim: int, keepdim: bool) -> Any:
     return _kept(x.gather(dim, places), places, dim, keepdim)
 
 
+@step
+def kth(rows: Array, k: int) -> Array:
+    """Any place that holds the value of that rank, counted from 1."""
+    return ranking(rows)[..., k - 1 : k]
+
+
 @lowers(aten.kthvalue, host=_kthvalue_on_host)
 def kthvalue(x: Array, k: int, dim: int, keepdim: bool, *, out: Spec) -> tuple[Array, Array]:
     """The place is the first that holds the value."""
 
     def choose(rows: Array) -> Array:
-        if library.suits_rows(rows):
-            place = _aten_places(aten.kthvalue.default, rows, 1, k, -1, True)
-        else:
-            place = _order(rows)[..., k - 1 : k]
-        keys = _keys(rows)
-        return jnp.argmax(keys == _pick(keys, place), -1, keepdims=True)
+        keys = keys_of(rows)
+        return jnp.argmax(keys == pick(keys, kth(rows, k)), -1, keepdims=True)
 
     return _select(x, dim, out, choose)
 
 
-def _middle(rows: Array) -> Array:
+@step
+def median_place(rows: Array) -> Array:
     """The place of the lower median of the values that are not NaN."""
-    if library.suits_rows(rows):
-        return _aten_places(aten.nanmedian.dim, rows, 1, -1, True)
     count = jnp.sum(rows == rows, -1, keepdims=True)
-    return _pick(_order(rows), (jnp.where(count == 0, rows.shape[-1], count) - 1) // 2)
+    return pick(ranking(rows), (jnp.where(count == 0, rows.shape[-1], count) - 1) // 2)
 
 
 def _middle_or_nan(rows: Array) -> Array:
     nan = rows != rows
-    return jnp.where(nan.any(-1, keepdims=True), nan.argmax(-1, keepdims=True), _middle(rows))
+    return jnp.where(nan.any(-1, keepdims=True), nan.argmax(-1, keepdims=True), median_place(rows))
 
 
 @lowers(aten.median.dim)
@@ -172,7 +148,7 @@ def median_dim(x: Array, dim: int, keepdim: bool, *, out: Spec) -> tuple[Array, 
 
 @lowers(aten.nanmedian.dim)
 def nanmedian_dim(x: Array, dim: int, keepdim: bool, *, out: Spec) -> tuple[Array, Array]:
-    return _select(x, dim, out, _middle)
+    return _select(x, dim, out, median_place)
 
 
 def _of_all_on_host(median: Callable[..., Any]) -> Callable[[Tensor], Tensor]:
@@ -187,7 +163,7 @@ def median(x: Array, *, out: Spec) -> Array:
 
 @lowers(aten.nanmedian, host=_of_all_on_host(torch.nanmedian), host_if=is_inexact)
 def nanmedian(x: Array, *, out: Spec) -> Array:
-    return _select(x.ravel(), 0, out, _middle)[0] if x.size else jnp.asarray(np.nan)
+    return _select(x.ravel(), 0, out, median_place)[0] if x.size else jnp.asarray(np.nan)
 
 
 def _mode_on_host(x: Tensor, dim: int, keepdim: bool) -> Any:
@@ -203,10 +179,10 @@ def _mode_on_host(x: Tensor, dim: int, keepdim: bool) -> Any:
 @lowers(aten.mode, host=_mode_on_host)
 def mode(x: Array, dim: int, keepdim: bool, *, out: Spec) -> tuple[Array, Array]:
     def choose(rows: Array) -> Array:
-        order, last = _order(rows), rows.ndim - 1
-        values, rank = _pick(rows, order), lax.broadcasted_iota(np.int64, rows.shape, last)
+        order, last = ranking(rows), rows.ndim - 1
+        values, rank = pick(rows, order), lax.broadcasted_iota(np.int64, rows.shape, last)
         run_start = lax.cummax(jnp.where(values != jnp.roll(values, 1, last), rank, 0), last)
-        return _pick(order, jnp.argmax(rank - run_start, last, keepdims=True))
+        return pick(order, jnp.argmax(rank - run_start, last, keepdims=True))
 
     return _select(x, dim, out, choose)
 
@@ -219,7 +195,7 @@ def bisect(ordered: Array, x: Array, right: bool) -> Array:
     def halve(_: Any, limits: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = limits
         middle = (low + high) >> 1
-        met = _pick(ordered, middle)
+        met = pick(ordered, middle)
         before = (met > x if right else met >= x) | (low == high)
         return jnp.where(before, low, middle + 1), jnp.where(before, middle, high)
 
@@ -238,7 +214,7 @@ def _sorter_bounds(ordered: Any, *arguments: Any) -> list[Bounds]:
 def searchsorted(
     ordered: Array, x: Array, *, out_int32: bool, right: bool, side: str | None, sorter: Raw | None
 ) -> Array:
-    ordered = ordered if sorter is None else _pick(ordered, sorter)
+    ordered = ordered if sorter is None else pick(ordered, sorter)
     return bisect(ordered, x, right or side == "right").reshape(x.shape)
 
 
@@ -254,6 +230,6 @@ def isin(x: Array, members: Array, *, assume_unique: bool, invert: bool) -> Arra
     members = members.ravel()
     if min(x.size, members.size) <= 8 * math.log2(x.size + members.size + 1):
         return jnp.any(x[..., None] == members, -1) ^ invert
-    ordered, keys = lax.sort(_keys(members)), _keys(x)
-    nearest = _pick(ordered, bisect(ordered, keys, right=False)).reshape(x.shape)
+    ordered, keys = lax.sort(keys_of(members)), keys_of(x)
+    nearest = pick(ordered, bisect(ordered, keys, right=False)).reshape(x.shape)
     return ((nearest == keys) & (x == x)) ^ invert

@@ -11,7 +11,7 @@ import torch
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from torch_xlite.lowering import library
+from torch_xlite.lowering.candidates import step
 from torch_xlite.lowering.elementwise import binary, unary
 from torch_xlite.lowering.promotion import Promote, convert
 from torch_xlite.lowering.registry import lowers
@@ -25,14 +25,15 @@ def in_double(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *args: function(*jnp.broadcast_arrays(*(convert(x, np.float64) for x in args)))
 
 
+@step
+def costly_function(op: Any, function: Callable[[Array], Array], x: Array) -> Array:
+    return in_double(function)(x)
+
+
 def costly(**functions: Callable[[Array], Array]) -> None:
-    """Register functions that need double precision, and so are far slower than ATen's."""
-
-    def rule(op: Any, function: Callable[[Array], Array], x: Array) -> Array:
-        return library.elementwise(op, x) if library.suits_elements(x) else in_double(function)(x)
-
+    """Register functions that need double precision, and so are worth a backend's own kernel."""
     for name, function in functions.items():
-        bound = functools.partial(rule, getattr(aten, name).default, function)
+        bound = functools.partial(costly_function, getattr(aten, name).default, function)
         unary(Promote.FLOAT, **{name: bound})
 
 

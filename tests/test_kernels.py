@@ -1,0 +1,118 @@
+"""Each of the CPU backend's kernels against the portable rule, at a size where it is chosen."""
+
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from support import TestCase, filled, forget_programs, instantiate, put, run_script, sample
+from torch.testing._internal.common_utils import parametrize
+
+from torch_xlite.backends.cpu.backend import CpuBackend
+from torch_xlite.runtime import modes
+
+
+def whole(*shape, seed=0, dtype=torch.float32):
+    """Values whose sums are exact in any order, with many ties."""
+    return (2 * sample(*shape, seed=seed)).round().to(dtype)
+
+
+def with_gradients(function):
+    def call(*inputs):
+        y = function(*(x.requires_grad_() for x in inputs))
+        return y, torch.autograd.grad(y, inputs, y.detach().sign())
+
+    return call
+
+
+def update(x):
+    x[1:-1, 2:] = x[2:, 1:-1] * 2
+    return x
+
+
+def recur(x):
+    return filled(torch.nn.LSTM(4, 3)).to(x.device)(x)
+
+
+IMAGES = whole(4, 8, 24, 24), whole(8, 8, 3, 3, seed=1)
+# Coordinates in sixteenths make the weights of the neighbours exact.
+POINTS = whole(2, 4, 16, 16), (8 * sample(2, 70, 70, 2)).round() / 16
+ROWS = whole(40, 1001)
+SPECIAL = (
+    *("gammaln", "digamma", "erfc", "erfinv", "erfcx", "ndtri", "log_ndtr", "airy_ai"),
+    *(f"bessel_{kind}{order}" for kind in "jy" for order in (0, 1)),
+    *(f"{scaled}modified_bessel_k{order}" for scaled in ("", "scaled_") for order in (0, 1)),
+)
+
+CASES = {
+    "aten_convolution": (lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0], padding=1), *IMAGES),
+    "aten_convolution_backward": (with_gradients(F.conv2d), *IMAGES),
+    "widened_convolution": (F.conv1d, *(x[:2, :2, 0].bfloat16() for x in IMAGES)),
+    "convolution_by_patches": (with_gradients(F.conv2d), whole(1, 8, 5, 5), IMAGES[1]),
+    "convolution_by_stencil": (lambda x, w: F.conv2d(x, w[:, :1], groups=8), *IMAGES),
+    "aten_grid_sample": (lambda x, at: F.grid_sample(x, at, align_corners=False), *POINTS),
+    "aten_grid_sample_backward": (
+        with_gradients(lambda x, at: F.grid_sample(x, at, align_corners=False)),
+        *POINTS,
+    ),
+    "aten_roll": (lambda x: x.roll(-3, 1), ROWS),
+    "aten_scatter_add": (lambda x: x.scatter_add(1, x.abs().long(), x), whole(400, 400)),
+    "aten_update": (update, whole(600, 600)),
+    "aten_trigonometry": (lambda x: (x.sin(), x.cos(), x.tan(), x.atan2(x.t())), sample(400, 400)),
+    "aten_special_function": (
+        lambda x: [getattr(torch.special, name)(x.abs() / 9) for name in SPECIAL],
+        sample(400, 400),
+    ),
+    "aten_order": (lambda x: (x.double().sort(1), x.flatten().long().sort()), ROWS),
+    "aten_first": (lambda x: (x.topk(7), x.double().topk(5, largest=False)), ROWS),
+    "aten_kth": (lambda x: x.kthvalue(300), ROWS),
+    "aten_middle": (lambda x: (x.median(1), x.log().nanmedian(1)), ROWS),
+    "aten_accumulate": (
+        lambda x: (x.cumsum(1), (x / 99).exp().cumprod(0), x.logcumsumexp(1)),
+        ROWS,
+    ),
+    "aten_running_extreme": (lambda x: (x.cummax(1), x.cummin(0)), ROWS),
+    "gates_apart": (recur, sample(5, 2, 4)),
+}
+
+
+class TestKernels(TestCase):
+    def tearDown(self):
+        forget_programs()
+        super().tearDown()
+
+    def test_every_kernel_has_a_case(self, device):
+        self.assertEqual(set(CASES), CpuBackend.switches() - CpuBackend.patterns.names())
+
+    @parametrize("name", CASES)
+    def test_against_the_portable_rule(self, device, name):
+        def run(disabled):
+            forget_programs()
+            with mock.patch.object(modes, "disabled", disabled), torch.xlite.explain() as report:
+                results = put(function(*put(inputs, device)), "cpu")
+                return results, "".join(report.stablehlo(r.program) for r in report.records)
+
+        function, *inputs = CASES[name]
+        (ours, chosen), (portable, _) = run(set()), run({"all"})
+        self.assertEqual(ours, portable)
+        self.assertTrue(chosen != run({name})[1], "The kernel was not chosen")
+
+    def test_library_calls_are_counted(self, device):
+        x = ROWS.to(device)
+        for _ in range(2):
+            x.roll(1, 1).cpu()
+        x[0].roll(1, 0).cpu()
+        self.assertEqual(torch.xlite.metrics().library_calls, {"aten.roll.default": 2})
+
+
+def test_the_portable_backend_has_no_kernel_and_no_uncompiled_tier():
+    script = """
+        import torch, torch_xlite
+        for size in range(40_000, 40_005):
+            assert torch.arange(size, device="xlite").roll(1, 0)[0].item() == size - 1
+        metrics = torch.xlite.metrics()
+        print(metrics.compiles, metrics.interpreted, len(metrics.library_calls))
+    """
+    assert run_script(script, XLITE_BACKEND="portable").split() == ["5", "0", "0"]
+
+
+instantiate(TestKernels, globals())

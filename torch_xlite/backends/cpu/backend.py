@@ -1,0 +1,118 @@
+"""A device on the CPU platform, with a PJRT client of its own.
+
+That client's threads are not those of the user's JAX, so they can be as many as PyTorch's and keep
+denormal numbers. It runs a program on the thread that calls it.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax import Array
+from jax.extend import core
+
+from torch_xlite import _C, _compat
+from torch_xlite.backends import portable
+from torch_xlite.backends.cpu import denormals, interpreter, library
+from torch_xlite.backends.cpu.buffers import Buffers, Pool
+from torch_xlite.backends.cpu.kernels import kernels
+from torch_xlite.backends.cpu.restate import LIBRARY_FORMS, restate
+from torch_xlite.backends.portable import Backend, Lowering, Outcome
+from torch_xlite.backends.program import Program
+from torch_xlite.ir.graph import Graph
+from torch_xlite.runtime import environment
+
+
+class CpuBackend(Backend):
+    kernels = kernels
+    interprets = True
+
+    def __init__(self, index: int, threads: int) -> None:
+        with environment.variable("PJRT_NPROC", str(threads)):
+            super().__init__(index, _compat.synchronous_cpu_device())
+        self.threads, self.pool = threads, Pool(self)
+        with self.settings():
+            denormals.keep_in_pool()
+
+    @staticmethod
+    def of(index: int) -> "CpuBackend":
+        return _with_threads(index, torch.get_num_threads())
+
+    def successor(self) -> Backend:
+        """A client's threads are fixed. PyTorch has a count for each thread: take the main's."""
+        if torch.get_num_threads() == self.threads:
+            return self
+        return (
+            self.of(self.index) if threading.current_thread() is threading.main_thread() else self
+        )
+
+    @classmethod
+    def switches(cls) -> set[str]:
+        return super().switches() | LIBRARY_FORMS.keys()
+
+    def fingerprint(self) -> Any:
+        return super().fingerprint(), self.threads
+
+    def release(self) -> None:
+        self.pool.clear()
+
+    def to_jax(self, array: Array) -> Array:
+        theirs = jax.local_devices(backend="cpu")[self.index]
+        return Backend(self.index, theirs).put(self.get(array))
+
+    def from_jax(self, array: Array) -> Array:
+        return self.put(self.get(array))
+
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        with super().settings(), library.with_threads(self.threads):
+            yield
+
+    def lower(self, program: Program, traced: core.ClosedJaxpr, donated: int) -> Lowering:
+        restated = restate(traced)
+        program.buffers = buffers = Buffers.of(program.specs[donated:], restated.spares)
+        count = len(traced.in_avals)
+
+        def function(*arrays: Array) -> list[Array]:
+            return buffers.returned(restated.function(*denormals.kept(arrays[:count])))
+
+        arguments = [*traced.in_avals, *buffers.specs()]
+        given = [*range(donated), *range(count, len(arguments))]
+        final = jax.jit(function, donate_argnums=given, keep_unused=True).trace(*arguments)
+        program.library_calls = library.calls_in(final.jaxpr.jaxpr)
+        passes = ",".join(portable.DISABLED_PASSES + restated.disabled_passes)
+        options = portable.COMPILER_OPTIONS | restated.options | {"xla_disable_hlo_passes": passes}
+        return Lowering(final.lower(), options)
+
+    def wants_dead_arrays(self, program: Program) -> bool:
+        interpreted = program.interpreted
+        return interpreted or bool(program.buffers.blanks) or super().wants_dead_arrays(program)
+
+    def execute(self, program: Program, arguments: list[Array], dead: list[Array]) -> Outcome:
+        buffers = program.buffers
+        if buffers.blanks or buffers.spares:
+            arguments += self.pool.take(buffers, dead)
+        dead.clear()
+        self.pool.ensure_room(program.new_bytes)
+        results = program.executable.execute(arguments)
+        outcome = self._outcome(program, results)
+        if buffers.spares:
+            self.pool.give_back(buffers, results)
+        return outcome
+
+    def interpret(
+        self, graph: Graph, program: Program, arrays: list[Array], words: bytes, compile_op: Any
+    ) -> Outcome:
+        run = functools.partial(interpreter.run, self, graph, program, arrays, words, compile_op)
+        hosts: list[np.ndarray] = _C.call_cleanly(run)
+        return Outcome(list(map(self.put, hosts)), {})
+
+
+@functools.cache
+def _with_threads(index: int, threads: int) -> CpuBackend:
+    return CpuBackend(index, threads)

@@ -1,0 +1,113 @@
+"""Memory that programs are given, since faulting in what malloc gives costs a fifth of a step.
+
+A *blank* is the buffer of a dead tensor, which a large output takes over.
+
+A *spare* holds intermediate values from one run to the next. XLA keeps those in the buffer of any
+output that is not yet computed. So a program gets spares as donated inputs, and gives them back as
+outputs that it "computes" last, with a call that does nothing.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from torch_xlite import _C
+from torch_xlite.backends.portable import Backend
+from torch_xlite.runtime.dtypes import Spec
+
+MIN_BLANK = 1 << 20
+"""From this many bytes on, faulting in an output can take thirty times as long as the op."""
+MIN_CHECKED = 1 << 25
+"""A program that needs this much memory is slow enough for room to be made for it first."""
+
+_TARGET = "xlite_nothing"
+
+jax.ffi.register_ffi_target(_TARGET, _C.NOTHING_HANDLER, platform="cpu")
+
+
+class Buffers(NamedTuple):
+    """Those that one program takes after its other arguments."""
+
+    blanks: tuple[Spec, ...]
+    spares: tuple[int, ...]
+    """Their sizes."""
+
+    @classmethod
+    def of(cls, new_outputs: Sequence[Spec], spares: tuple[int, ...]) -> "Buffers":
+        return cls(tuple(spec for spec in new_outputs if spec.nbytes >= MIN_BLANK), spares)
+
+    def specs(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(*spec) for spec in self.blanks] + _bytes(self.spares)
+
+    def returned(self, results: list[Array]) -> list[Array]:
+        """The program's results, followed by its spares."""
+        return [*results, *_undefined(self.spares, after=results)] if self.spares else results
+
+
+class Pool:
+    """The spares of one device that no program is using."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._idle: dict[int, list[Array]] = defaultdict(list)
+        self._allocator = functools.cache(self._compile_allocator)  # Sizes are powers of two.
+
+    def take(self, buffers: Buffers, dead: list[Array]) -> list[Array]:
+        """A program's buffers. Those that are neither idle nor among the dead arrays are made."""
+        recycled = defaultdict(list)
+        while dead:
+            recycled[dead[-1].shape, dead[-1].dtype].append(dead.pop())
+        blanks = [recycled[spec].pop() if recycled[spec] else None for spec in buffers.blanks]
+        recycled.clear()
+        spares = [self._idle[size].pop() if self._idle[size] else None for size in buffers.spares]
+        if missing := sum(size for size, got in zip(buffers.spares, spares) if got is None):
+            self.clear()  # So that no more is ever kept than one program has needed.
+            self.ensure_room(missing)
+        return [
+            *(self._blank(s) if got is None else got for s, got in zip(buffers.blanks, blanks)),
+            *(self._spare(s) if got is None else got for s, got in zip(buffers.spares, spares)),
+        ]
+
+    def give_back(self, buffers: Buffers, results: Sequence[Array]) -> None:
+        for size, buffer in zip(buffers.spares, results[-len(buffers.spares) :]):
+            self._idle[size].append(buffer)
+
+    def clear(self) -> None:
+        self._idle.clear()
+
+    def ensure_room(self, nbytes: int) -> None:
+        """Raise MemoryError unless a program can have this much more memory.
+
+        XLA allocates only after it has taken over the buffers of donated inputs.
+        """
+        if nbytes >= MIN_CHECKED:
+            try:
+                np.empty(nbytes, np.uint8)
+            except MemoryError:
+                self.clear()
+                np.empty(nbytes, np.uint8)
+
+    def _blank(self, spec: Spec) -> Array:
+        return self._backend.put(np.broadcast_to(np.zeros((), spec.dtype), spec.shape))
+
+    def _spare(self, size: int) -> Array:
+        return self._allocator(size).execute([])[0]
+
+    def _compile_allocator(self, size: int) -> Any:
+        """A program that gives an untouched buffer which XLA owns, and so can donate."""
+        with self._backend.settings():
+            return jax.jit(lambda: _undefined([size])).lower().compile().runtime_executable()
+
+
+def _bytes(sizes: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes]
+
+
+def _undefined(sizes: Sequence[int], after: Sequence[Array] = ()) -> Sequence[Array]:
+    """Buffers of these sizes that nothing writes, made once the arrays `after` are computed."""
+    return jax.ffi.ffi_call(_TARGET, _bytes(sizes))(*after)

@@ -1,0 +1,156 @@
+"""The interface of a backend, and the plain one, which runs the portable rules on any platform."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend import core
+
+from torch_xlite import _compat
+from torch_xlite.backends.program import Program
+from torch_xlite.backends.rounding import Rounding
+from torch_xlite.ir import rewrites
+from torch_xlite.ir.graph import Graph
+from torch_xlite.lowering.candidates import Kernels
+from torch_xlite.lowering.checks import Failure
+
+T = TypeVar("T")
+
+DISABLED_PASSES = (
+    "algsimp",  # It rewrites x / c, log(exp(x)), mask * nan and more into something else.
+    "reshape-mover",  # Only `algsimp` cancels what it adds, so it can overflow the stack.
+)
+COMPILER_OPTIONS: dict[str, Any] = {
+    # Or a bfloat16 result would skip its rounding.
+    "xla_allow_excess_precision": False,
+    # YNNPACK's max and min lose NaNs, so it gets only matrix products.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_disable_hlo_passes": ",".join(DISABLED_PASSES),
+}
+
+
+class Lowering(NamedTuple):
+    module: jax.stages.Lowered
+    options: dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    """What a run gives."""
+
+    outputs: Sequence[Array]
+    failures: dict[int, Failure]
+    """By the entry that failed."""
+
+
+class Backend:
+    """One device. A platform's backend overrides what it does better."""
+
+    patterns = rewrites.patterns
+    kernels = Kernels()
+    interprets = False
+    """Whether it has `interpret`."""
+
+    def __init__(self, index: int, device: Any) -> None:
+        self.index, self.device = index, device
+        self.sharding = jax.sharding.make_single_device_sharding(device)
+
+    def successor(self) -> "Backend":
+        """What is to serve the device from now on. It takes this one's arrays with `from_jax`."""
+        return self
+
+    @classmethod
+    def switches(cls) -> set[str]:
+        """The names that `XLITE_DISABLE` takes."""
+        return cls.patterns.names() | cls.kernels.names()
+
+    def fingerprint(self) -> Any:
+        """Something whose `repr` differs between devices that cannot share compiled programs."""
+        variables = [os.environ.get(name) for name in ("PJRT_NPROC", "NPROC")]
+        cores = os.cpu_count(), len(os.sched_getaffinity(0)), variables
+        return type(self).__name__, _compat.hardware_fingerprint(self.device), cores
+
+    def capacity(self) -> int:
+        """The bytes of memory that the device has."""
+        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return (self.device.memory_stats() or {}).get("bytes_limit", host)
+
+    def release(self) -> None:
+        """Free the buffers that it keeps between runs."""
+
+    def put(self, host: np.ndarray) -> Array:
+        """An array of these values. It may share the memory, so nobody may write to it again."""
+        return _unguarded(_compat.put, host, self.sharding, self.device)
+
+    def get(self, array: Array) -> np.ndarray:
+        """The array's values, read-only. They may be a view of XLA's buffer."""
+        return _unguarded(np.asarray, array, None, "C")
+
+    def to_jax(self, array: Array) -> Array:
+        """One of its arrays, as one that the user's JAX can take."""
+        return array
+
+    def from_jax(self, array: Array) -> Array:
+        """Any array, as one that its programs can take."""
+        with self.settings():
+            return jax.device_put(array, self.device)
+
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        """Choose its kernels, and pin every JAX setting that could change an answer or raise."""
+        with (
+            self.kernels.chosen(),
+            jax.enable_x64(True),
+            jax.default_device(self.device),
+            jax.default_matmul_precision("highest"),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.disable_jit(False),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.no_tracing(False),
+            jax.check_tracer_leaks(False),
+            jax.transfer_guard("allow"),
+            _compat.apart_from_users_jax(),
+        ):
+            yield
+
+    def lower(self, program: Program, traced: core.ClosedJaxpr, donated: int) -> Lowering:
+        """What XLA is to compile. The first `donated` arguments give their buffers to outputs."""
+
+        def function(*arrays: Array) -> list[Array]:
+            return Rounding().run(traced, *arrays)
+
+        jitted = jax.jit(function, donate_argnums=range(donated), keep_unused=True)
+        return Lowering(jitted.lower(*traced.in_avals), COMPILER_OPTIONS)
+
+    def wants_dead_arrays(self, program: Program) -> bool:
+        """Whether to free deleted tensors before this program runs, and not after."""
+        return program.new_bytes >= 1 << 25
+
+    def execute(self, program: Program, arguments: list[Array], dead: list[Array]) -> Outcome:
+        """Run a compiled program to its end. `dead` holds the last references to its arrays."""
+        dead.clear()
+        return self._outcome(program, program.executable.execute(arguments))
+
+    def interpret(
+        self, graph: Graph, program: Program, arrays: list[Array], words: bytes, compile_op: Any
+    ) -> Outcome:
+        """Run a graph op by op, leaving its inputs as they are. Raises `OpFailed` for a bad op."""
+        raise NotImplementedError
+
+    def _outcome(self, program: Program, results: list[Array]) -> Outcome:
+        results[-1].block_until_ready()
+        return Outcome(results[: len(program.outputs)], program.failures(results, self.get))
+
+
+def _unguarded(transfer: Callable[..., T], *arguments: Any) -> T:
+    """Lift the user's transfer guard only once it has refused, since lifting it is slow."""
+    try:
+        return transfer(*arguments)
+    except jax.errors.JaxRuntimeError:
+        with jax.transfer_guard("allow"):
+            return transfer(*arguments)

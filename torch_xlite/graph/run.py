@@ -1,0 +1,60 @@
+"""Some entries from the front of a tape, on their way to being run as one program."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch_xlite.backends.program import Program
+from torch_xlite.graph.failures import Failures
+from torch_xlite.graph.pending import slots_of
+from torch_xlite.graph.store import Store
+from torch_xlite.ir.graph import Graph
+from torch_xlite.ir.signature import Entry
+from torch_xlite.lowering.checks import Failure
+from torch_xlite.runtime.observers import Way
+from torch_xlite.runtime.workers import Job
+
+
+class Run:
+    program: Program
+    job: Job[Any]
+    """It gives the program, and after the launch an `Outcome`."""
+    way = Way.CACHED
+    seconds = 0.0
+    """Spent on getting the program."""
+
+    def __init__(
+        self,
+        entries: list[Entry],
+        first: int,
+        dead: set[int],
+        store: Store,
+        failures: Failures,
+        failed: dict[int, Failure],
+    ) -> None:
+        """`failed` has the entries that are known to fail. Those are left out, with dependents."""
+        self.entries, self.first, self.dead, self.failed = entries, first, dead, failed
+        self.troubled = bool(failed or (failures and failures.concern(slots_of(entries))))
+        self.places: Sequence[int] = range(len(entries))
+        """Where each of the graph's entries is among ours."""
+        if self.troubled:
+            self.places = failures.copy().follow(entries, failed)
+            entries = [entries[place] for place in self.places]
+        # This runs at every flush, so every loop in it is one of Python's built-in ones.
+        signatures, slots, words, _ = zip(*entries) if entries else [()] * 4
+        used = list(itertools.chain.from_iterable(slots))
+        numbers = dict(zip(dict.fromkeys(used), itertools.count()))
+        self.graph = Graph(
+            signatures,
+            tuple(map(numbers.__getitem__, used)),
+            tuple(map(store.stored.get, numbers)),
+            tuple(map(dead.__contains__, numbers)),
+        )
+        self.numbers, self.slots, self.words = numbers, list(numbers), b"".join(words)
+        self.outputs: list[int] = []
+        """The slots that it writes, once it is launched."""
+
+    def may_fail(self, caller: int) -> bool:
+        """Whether it could have an error for this thread."""
+        risky = self.troubled or bool(self.program.checks)
+        return risky and any(entry[3] == caller for entry in self.entries)

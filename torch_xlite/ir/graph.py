@@ -1,0 +1,50 @@
+"""A tape with its slots renumbered, which is all that a program depends on."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch_xlite.ir.layout import stored_spec
+from torch_xlite.ir.signature import Signature
+from torch_xlite.runtime.dtypes import Spec
+
+
+class Stored(NamedTuple):
+    """What a program must know of a slot's value."""
+
+    spec: Spec
+    shared: bool = False
+    """Whether something else holds the buffer too, so that it must not be donated."""
+
+
+class Graph(NamedTuple):
+    """The key of a program. Slots are numbered from 0, in the order of their first use."""
+
+    signatures: tuple[Signature, ...]
+    slots: tuple[int, ...]
+    """Those of all entries, end to end."""
+    stored: tuple[Stored | None, ...]
+    """For each slot, its value before the flush, if it has one."""
+    dead: tuple[bool, ...]
+    """For each slot, whether no tensor can read it after the flush."""
+
+    def entries(self) -> Iterator[tuple[Signature, tuple[int, ...], int]]:
+        """Each signature, with its slots and the index of its first word."""
+        slots, word = iter(self.slots), 0
+        for signature in self.signatures:
+            yield signature, tuple(itertools.islice(slots, signature.slots)), word
+            word += signature.words
+
+    def results(self) -> dict[int, Spec]:
+        """The slots that are written and stay alive, and how each is stored afterwards."""
+        specs = {slot: stored.spec for slot, stored in enumerate(self.stored) if stored}
+        written: dict[int, Spec] = {}
+        for signature, slots, _ in self.entries():
+            for operand in signature.written:
+                slot = slots[operand.position]
+                if signature.copies_storage and slots[1] in specs:
+                    specs[slot] = specs[slots[1]]
+                else:
+                    specs[slot] = stored_spec(operand.layout, specs.get(slot))
+                written[slot] = specs[slot]
+        return {slot: spec for slot, spec in written.items() if not self.dead[slot]}
