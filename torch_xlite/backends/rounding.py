@@ -78,11 +78,19 @@ def _scan(run: Run, params: dict[str, Any], operands: list[Any]) -> list[Array]:
 
 def _while(run: Run, params: dict[str, Any], operands: list[Any]) -> list[Array]:
     middle, end = np.cumsum([params["cond_nconsts"], params["body_nconsts"]])
-    return lax.while_loop(
-        lambda carried: run(params["cond_jaxpr"], *operands[:middle], *carried)[0],
-        lambda carried: run(params["body_jaxpr"], *operands[middle:end], *carried),
-        operands[end:],
-    )
+
+    def goes_on(carried: list[Array]) -> Array:
+        return run(params["cond_jaxpr"], *operands[:middle], *carried)[0]
+
+    def step(carried: list[Array]) -> list[Array]:
+        after = run(params["body_jaxpr"], *operands[middle:end], *carried)
+        if not params["cond_jaxpr"].out_avals[0].ndim:
+            return after
+        each = goes_on(carried)  # Under `vmap`, each element of the batch ends by itself.
+        masks = (lax.broadcast_in_dim(each, x.shape, range(each.ndim)) for x in after)
+        return list(map(lax.select, masks, after, carried))
+
+    return lax.while_loop(lambda carried: goes_on(carried).any(), step, operands[end:])
 
 
 def _cond(run: Run, params: dict[str, Any], operands: list[Any]) -> list[Array]:

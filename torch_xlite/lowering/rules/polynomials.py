@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_xlite.lowering.elementwise import binary
-from torch_xlite.lowering.promotion import Promote, convert
+from torch_xlite.lowering.promotion import Promote, convert, may_contract
 
 Polynomial = Callable[[Array, Array], Array]
 """Takes `x` and an int64 degree of the same shape."""
@@ -21,7 +21,8 @@ def _recur(n: Array, first: Array, step: Callable[[Array, Array, Array], Array])
 
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
         k, current, previous = state
-        following = step(k.astype(first.dtype), current, previous)
+        with may_contract():  # As on the CPU. The terms nearly cancel.
+            following = step(k.astype(first.dtype), current, previous)
         return k + 1, jnp.where(unfinished(k, current), following, current), current
 
     start: tuple[Array, ...] = jnp.ones((), n.dtype), first, jnp.ones_like(first)
