@@ -38,6 +38,19 @@ class AccuracyCase(support.TestCase):
 
 
 class TestSums(AccuracyCase):
+    def test_the_tail_of_gelu_in_double_precision(self, device):
+        x = torch.linspace(-9, -5, 1000, dtype=torch.float64)
+        self.assertNearDouble(
+            lambda x: F.gelu(x, approximate="tanh"), device, x, rtol=0, atol=1e-15
+        )
+
+    def test_a_sum_of_equal_terms_that_are_picked_one_by_one(self, device):
+        def means(x):
+            index = torch.arange(len(x), device=x.device) % 6
+            return F.cross_entropy(x, index), x[index].mean(), F.pad(x, (0, 1), value=0.1).mean()
+
+        self.assertNearDouble(means, device, tenths(43690, 6), rtol=3e-7)
+
     def test_sums_of_equal_terms(self, device):
         def totals(x):
             return x.sum(), x.sum(1), x.t().mean(0), x.view(-1, 4).sum(0), x.norm(1)

@@ -72,6 +72,17 @@ def is_uneven(nodes: list[Node]) -> bool:
     return 4 * uneven > sum(x.size for x in values)
 
 
+def is_picked(value: Value, depth: int = 6) -> bool:
+    """Whether a kernel that reads the value would fetch it element by element, with no vectors."""
+    node = value.producer
+    if node is None or depth == 0:
+        return False
+    if node.name in ("gather", "pad"):
+        return True
+    sources = (x for x in node.inputs if x.size >= value.size) if node.name in FUSED else ()
+    return any(is_picked(x, depth - 1) for x in sources)
+
+
 def _is_masked(value: Value) -> bool:
     """Whether LLVM would turn a selection into a branch of a reduction, and not vectorize that."""
     selected = value.producer is not None and value.producer.name == "select_n"

@@ -36,12 +36,15 @@ _SEARCHES = {"argmax": "reduce_max", "argmin": "reduce_min"}
 NAMES = frozenset({*_JOIN, *_SEARCHES})
 
 
-def emit(node: Node) -> Array:
+def emit(node: Node, one_by_one: bool) -> Array:
+    """`one_by_one` says that XLA will not vectorize it, so that a sum would drift in float32."""
     x, axes = jnp.asarray(node.inputs[0].array), tuple(node.eqn.params["axes"])
     if math.prod(x.shape[axis] for axis in axes) <= MAX_ROWS or x.size == 0:
         return node.bind(x)[0]
     if node.name in _SEARCHES:
         return _search(_SEARCHES[node.name], x, axes[0]).astype(node.outputs[0].aval.dtype)
+    if one_by_one and node.name == "reduce_sum" and x.dtype == np.float32:
+        return _reduce(node.name, x.astype(np.float64), set(axes)).astype(x.dtype)
     return _reduce(node.name, x, set(axes))
 
 

@@ -104,7 +104,7 @@ def _form(node: Node) -> Sequence[Any]:
     if node.name == "dot_general":
         return [dots.emit(node)]
     if node.name in reductions.NAMES:
-        return [reductions.emit(node)]
+        return [reductions.emit(node, one_by_one=fusion.is_picked(node.inputs[0]))]
     if node.name == "top_k":
         return top_k.emit(node)
     forms = [form for name, form in LIBRARY_FORMS.items() if not modes.is_disabled(name)]

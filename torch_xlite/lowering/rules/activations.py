@@ -61,7 +61,8 @@ def gelu_backward(grad: Array, x: Array, *, approximate: str) -> Array:
 
 def _gelu_gate(x: Array, approximate: str) -> Array:
     if approximate == "tanh":
-        return 0.5 * (1 + jnp.tanh(_SLOPE * (x + _CUBIC * x * x * x)))
+        tanh = FUNCTIONS["tanh"] if x.dtype == "f8" else jnp.tanh  # XLA's is 7 ulps off near 1.
+        return 0.5 * (1 + tanh(_SLOPE * (x + _CUBIC * x * x * x)))
     gate = 0.5 * (1 + lax.erf(x * math.sqrt(0.5)))
     return jnp.where(gate < 0, 0, gate)  # XLA's erf can pass -1.
 
