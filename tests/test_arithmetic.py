@@ -124,11 +124,14 @@ class TestArithmetic(support.TestCase):
         x = support.sample(400) * 5
         self.assertMatchesCpu(lambda x: (x.atan(), x.double().atan()), device, x)
 
-    def test_denormals_are_moved_and_sorted_but_compute_as_zero(self, device):
+    def test_a_conjugate_in_place(self, device):
+        self.assertMatchesCpu(torch.Tensor.conj_physical_, device, torch.tensor([1 + 2j, 3 - 1j]))
+
+    def test_denormals_are_moved_sorted_and_computed_with(self, device):
         host = of(2e-40, 0, 1e-40)
         x = host.to(device)
         self.assertEqual(x.flip(0).sort()[0].tolist(), host.sort()[0].tolist(), rtol=0, atol=0)
-        self.assertEqual((x * 2).tolist(), [0, 0, 0], rtol=0, atol=0)
+        self.assertEqual((x * 2).tolist(), (host * 2).tolist(), rtol=0, atol=0)
         self.assertMatchesCpu(lambda x: x * 2, device, of(1e-7).half(), rtol=0, atol=0)
 
 

@@ -293,6 +293,7 @@ unary(
     bitwise_not=jnp.invert,
     logical_not=lambda x: x == 0,
     _conj_physical=jnp.conj,
+    conj_physical_=jnp.conj,
 )
 binary(
     Promote.EXACT,
