@@ -27,6 +27,21 @@ class TestCpuForms(TestCase):
 
         self.assertMatchesCpu(run, device, whole_numbers(*shape), rtol=0, atol=0)
 
+    @dtypes(torch.bfloat16, torch.float16)
+    def test_small_writes_into_a_large_table(self, device, dtype):
+        def run(table, rows, index):
+            for _ in range(3):
+                table[3] = rows[0]
+                table.index_add_(0, index.abs(), rows)
+                table.index_put_((index, index.flip(0)), rows[:, 0], accumulate=True)
+                table[:, 5:].index_put_((index,), rows[0, 5:], accumulate=True)
+                table.scatter_add_(0, index.abs()[:, None], rows)
+                table[0, 0].item()
+            return table, table[:9] @ rows.t().sign(), table.t().index_add(1, index.abs(), rows.t())
+
+        table, rows = whole_numbers(1 << 15, 16, dtype=dtype), whole_numbers(4, 16, dtype=dtype)
+        self.assertMatchesCpu(run, device, table, rows, torch.tensor([7, -2, 7, 2]), rtol=0, atol=0)
+
     def test_long_sums_stay_accurate(self, device):
         x = torch.full((2_000_003, 2), 0.1)
         sums = x.to(device).sum(), x.to(device).sum(0)

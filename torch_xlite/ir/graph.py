@@ -4,9 +4,12 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torch_xlite.ir.bits import unsigned, widens
 from torch_xlite.ir.layout import stored_spec
-from torch_xlite.ir.signature import Signature
+from torch_xlite.ir.signature import Operand, Signature
 from torch_xlite.runtime.dtypes import Spec
+
+MIN_PATCHED_BYTES = 1 << 20
 
 
 class Stored(NamedTuple):
@@ -44,7 +47,18 @@ class Graph(NamedTuple):
                 slot = slots[operand.position]
                 if signature.copies_storage and slots[1] in specs:
                     specs[slot] = specs[slots[1]]
+                elif slot in specs and _is_patched(specs[slot], signature, operand):
+                    specs[slot] = Spec(specs[slot].shape, unsigned(specs[slot].dtype))
                 else:
                     specs[slot] = stored_spec(operand.layout, specs.get(slot))
                 written[slot] = specs[slot]
         return {slot: spec for slot, spec in written.items() if not self.dead[slot]}
+
+
+def _is_patched(old: Spec, signature: Signature, operand: Operand) -> bool:
+    """Whether to keep a storage as integers, in which alone XLA can write a part of it in place."""
+    dtype = operand.layout.spec.dtype
+    large = (
+        widens(dtype) and old.nbytes >= MIN_PATCHED_BYTES and old.dtype in (dtype, unsigned(dtype))
+    )
+    return large and (bool(signature.bounds) or not operand.layout.whole)

@@ -4,7 +4,7 @@ XLA's CPU backend widens the operands of every operation on that type, and round
 does so even for a reshape, which then copies, and for a slice, whose whole operand it widens.
 """
 
-import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,25 +21,31 @@ _MOVES = VIEWS | {
     "gather",
     "pad",
     "rev",
+    "scatter",
     "select_n",
     "split",
 }
 _NAN = np.uint32(0x7FC0)
+_CASTS = {"convert_element_type": "float32", "bitcast_convert_type": "uint16"}
+
+_origins: dict[int, Array] = {}
+"""By the identity of an array that is being traced, the integers that it was made from."""
 
 
 def applies(node: Node) -> bool:
-    if node.name == "convert_element_type":
+    if node.name in _CASTS:
         dtypes = {value.aval.dtype.name for value in (*node.inputs, *node.outputs)}
-        return dtypes == {"bfloat16", "float32"}
+        return dtypes == {"bfloat16", _CASTS[node.name]}
     moves = node.name in _MOVES and node.eqn.params.get("fill_value") is None
     return moves and node.outputs[0].aval.dtype == jnp.bfloat16
 
 
 def emit(node: Node) -> list[Array]:
-    if node.name != "convert_element_type":
+    if node.name not in _CASTS:
         return moved(node.bind, *node.arrays)
-    widens = node.outputs[0].aval.dtype == np.float32
-    return [(_widened if widens else _rounded)(*node.arrays)]
+    casts: dict[str, Any] = {"uint16": _bits, "float32": _widened}
+    back = _from_bits if node.name == "bitcast_convert_type" else _rounded
+    return [casts.get(node.outputs[0].aval.dtype.name, back)(jnp.asarray(node.arrays[0]))]
 
 
 def moved(move: Callable[..., Any], *arrays: Any) -> Any:
@@ -50,8 +56,18 @@ def moved(move: Callable[..., Any], *arrays: Any) -> Any:
     return jax.tree.map(_from_bits, move(*bits))
 
 
-_bits = functools.partial(lax.bitcast_convert_type, new_dtype=np.uint16)
-_from_bits = functools.partial(lax.bitcast_convert_type, new_dtype=jnp.bfloat16)
+def _bits(x: Array) -> Array:
+    """XLA would copy the array for each change of type, also for two that cancel."""
+    known = _origins.get(id(x))
+    return lax.bitcast_convert_type(x, np.uint16) if known is None else known
+
+
+def _from_bits(bits: Array) -> Array:
+    x = lax.bitcast_convert_type(bits, jnp.bfloat16)
+    if bits.dtype == np.uint16:
+        _origins[id(x)] = bits
+        weakref.finalize(x, _origins.pop, id(x))
+    return x
 
 
 def _widened(x: Array) -> Array:

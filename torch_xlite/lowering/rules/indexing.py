@@ -9,7 +9,7 @@ import torch
 from jax import Array, lax
 
 from torch_xlite.lowering.checks import Bounds, require
-from torch_xlite.lowering.promotion import convert, widen
+from torch_xlite.lowering.promotion import convert, opmath, widen
 from torch_xlite.lowering.registry import Raw, decomposes, lowers
 from torch_xlite.lowering.schemas import OpOverload
 from torch_xlite.lowering.shapes import axis, extent
@@ -133,7 +133,30 @@ def index_put(
 
 def add_at(x: Array, places: Any, values: Array) -> Array:
     """`x[places] += values`, where repeated places all count."""
-    return x.at[places].max(values) if x.dtype == bool else widen(x).at[places].add(widen(values))
+    if x.dtype == bool:
+        return x.at[places].max(values)
+    places = places if isinstance(places, tuple) else (places,)
+    dims = [dim for dim, index in enumerate(places) if not isinstance(index, slice)]
+    if opmath(x.dtype) != x.dtype and dims and dims[-1] - dims[0] < len(dims):
+        joined = lax.collapse(x, dims[0], dims[-1] + 1)
+        index = jnp.zeros((), np.int64)
+        for dim in dims if x.size else ():
+            index = index * x.shape[dim] + places[dim] % x.shape[dim]
+        if x.size and 0 < 8 * index.size < joined.shape[dims[0]]:
+            return _add_to_few(joined, dims[0], index, values).reshape(x.shape)
+    return widen(x).at[places].add(widen(values))
+
+
+def _add_to_few(x: Array, dim: int, index: Array, values: Array) -> Array:
+    """Only the slices that change are widened. Each is summed at the first place that names it."""
+    before, after = (slice(None),) * dim, x.shape[dim + 1 :]
+    values = jnp.broadcast_to(values, (*x.shape[:dim], *index.shape, *after))
+    index = index.ravel()
+    ordered, order = lax.sort_key_val(index, jnp.arange(index.size))
+    first = (*before, order[jnp.searchsorted(ordered, index)])
+    old = widen(x[(*before, index)])
+    sums = old.at[first].add(widen(values).reshape(old.shape))
+    return x.at[(*before, index)].set(convert(sums[first], x.dtype))
 
 
 def _check_masks(op: OpOverload, x: torch.Tensor, indices: Indices, *_: Any, **__: Any) -> Any:

@@ -39,7 +39,7 @@ def _combine(
         return add_at(x, places, values)
     if reduce == "mean":
         count = jnp.maximum(jnp.full(x.shape, int(include_self)).at[places].add(1), 1)
-        total = add_at(x, places, values)
+        total = add_at(widen(x), places, values)
         return total / count.astype(total.dtype) if is_inexact(x.dtype) else total // count
     if reduce == "prod" and x.dtype != bool:
         return widen(x).at[places].multiply(widen(values))
