@@ -14,6 +14,8 @@ class Gap(NamedTuple):
     reason: str
     one_sample: bool = False
     """Whether it shows only in a run of all samples."""
+    everywhere: bool = True
+    """Whether it shows on every processor."""
 
 
 GAPS: list[Gap] = [
@@ -55,6 +57,15 @@ GAPS: list[Gap] = [
         "In one ill-conditioned sample each, a gradient is up to 7e-5 from the CPU's, which "
         "happens to be over four times as exact.",
         one_sample=True,
+        everywhere=False,
+    ),
+    Gap(
+        "linalg.householder_product",
+        "values",
+        "float32",
+        "With AVX2, one sample's gradient is 5e-6 from the CPU's, relatively, which happens to be "
+        "over four times as exact. Over 200 random inputs, xlite's error is 0.9 times the CPU's.",
+        everywhere=False,
     ),
 ]
 

@@ -59,8 +59,8 @@ claimed of the rest.
 
 ## Known gaps
 
-The tests expect these to fail, and fail themselves when one no longer does. The list is whole, also
-where the runs above did not reach an entry.
+The tests expect these to fail, and fail themselves when one no longer does, unless it depends on
+the processor. The list is whole, also where the runs above did not reach an entry.
 
 {gaps}
 

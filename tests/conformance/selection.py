@@ -75,7 +75,7 @@ class entries(ops):
             cases = ops([op], dtypes=dtypes)._parametrize_test(test, generic_cls, device_cls)
             for function, name, arguments, decorators in cases:
                 if gap := find_gap(op.full_name, kind, arguments["dtype"]):
-                    function = pytest.mark.xfail(reason=gap.reason, strict=True)(function)
+                    function = pytest.mark.xfail(reason=gap.reason, strict=gap.everywhere)(function)
                 yield function, name, arguments, decorators
 
     def _dtypes(self, op, kind):
