@@ -21,12 +21,6 @@ constexpr uintptr_t kFirstAddress = uintptr_t{1} << 60;
 constexpr uintptr_t kLastAddress = uintptr_t{7} << 60;
 constexpr uintptr_t kAlignment = 512;
 
-struct Slot {
-  SlotId id;
-  size_t nbytes;
-  c10::DeviceIndex device;
-};
-
 struct DeviceState {
   std::atomic<size_t> capacity{0};  // Zero until Python has started the device.
   std::vector<SlotId> dead;
@@ -48,7 +42,7 @@ void release(void* context) {
   const std::unique_ptr<Slot> slot(static_cast<Slot*>(context));
   const std::lock_guard lock(state.mutex);
   auto& device = state.devices[slot->device];
-  device.dead.push_back(slot->id);
+  if (slot->on_tape) device.dead.push_back(slot->id);
   device.bytes.decrease(slot->nbytes);
   device.count.decrease(1);
 }
@@ -138,10 +132,10 @@ c10::Allocator* allocator() {
   return instance;
 }
 
-SlotId slot_of(const c10::Storage& storage) {
-  const auto* slot = storage.data_ptr().cast_context<Slot>(release);
+Slot& slot_of(const c10::Storage& storage) {
+  auto* slot = storage.data_ptr().cast_context<Slot>(release);
   TORCH_CHECK(slot != nullptr, "xlite cannot use a storage that was made from a raw address");
-  return slot->id;
+  return *slot;
 }
 
 std::optional<Slice> slice_of(const c10::Storage& storage) {

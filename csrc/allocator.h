@@ -1,4 +1,4 @@
-// Storages name slots in place of memory. A slot's value lives in Python, as an XLA array.
+// Storages name slots in place of memory.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -12,9 +12,20 @@ namespace xlite {
 // Never reused within a process.
 using SlotId = int64_t;
 
+// Its value is either the tape's, in Python, or in host memory here, or it was never written.
+struct Slot {
+  SlotId id;
+  size_t nbytes;
+  c10::DeviceIndex device;
+  // The GIL guards these.
+  c10::Storage host = {};
+  bool on_tape = false;
+  int pins = 0;  // While there are any, it stays on the tape.
+};
+
 c10::Allocator* allocator();
 
-SlotId slot_of(const c10::Storage& storage);
+Slot& slot_of(const c10::Storage& storage);
 
 struct Slice {
   c10::Storage whole;
@@ -24,7 +35,7 @@ struct Slice {
 // Where the storage lies, if Python's `storage[a:b]` made it from one of ours.
 std::optional<Slice> slice_of(const c10::Storage& storage);
 
-// The slots of a device whose storages were freed since the last call.
+// The slots on a device's tape whose storages were freed since the last call.
 std::vector<SlotId> drain_dead_slots(c10::DeviceIndex device);
 
 }  // namespace xlite

@@ -84,7 +84,8 @@ Call::Call(int64_t op, c10::ArrayRef<Parameter> parameters, c10::ArrayRef<c10::I
     element_ = 0;
     add(arguments[argument_], parameters[argument_]);
   }
-  if (!operands_.empty()) device = operands_.front().first->device();
+  if (!operands.empty()) device = operands.front().tensor->device();
+  for (const auto& operand : operands) mixed |= operand.slot->device != device.index();
   key_.push_back(device.index());
   add_overlaps();
 }
@@ -121,7 +122,7 @@ void Call::add(const c10::IValue& value, const Parameter& parameter) {
 
 void Call::add_tensor(const at::Tensor& tensor, const Parameter& parameter) {
   if (!tensor.defined()) return key_.push_back(kNone);
-  if (tensor.is_privateuseone()) return add_operand(tensor, parameter.written);
+  if (tensor.is_privateuseone()) return add_operand(tensor, parameter);
   const bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
   const bool number = tensor.is_cpu() && tensor.dim() == 0 && !parameter.written;
   if (number && (wrapped || parameter.run_time)) {
@@ -129,17 +130,17 @@ void Call::add_tensor(const at::Tensor& tensor, const Parameter& parameter) {
     add_number(number_in(tensor), parameter.run_time, parameter.keyed);
   } else {
     // Python handles such a call itself each time, so it needs no more than this.
+    mixed = true;
     key_.append({kForeign, static_cast<int64_t>(tensor.device().type()), tensor.dim(),
                  static_cast<int64_t>(tensor.scalar_type())});
   }
 }
 
-void Call::add_operand(const at::Tensor& tensor, bool written) {
+void Call::add_operand(const at::Tensor& tensor, const Parameter& parameter) {
   const auto& storage = tensor.storage();
   const auto nbytes = static_cast<int64_t>(storage.nbytes());
   const auto sizes = tensor.sizes(), strides = tensor.strides();
-  operands_.emplace_back(&tensor, written);
-  slots.push_back(slot_of(storage));
+  operands.push_back({&tensor, &slot_of(storage), parameter.written, parameter.overwritten});
   key_.append({kOperand, static_cast<int64_t>(tensor.scalar_type()), nbytes,
                tensor.dim() << 16 | tensor.device().index() << 2 | tensor.is_conj() << 1 |
                    tensor.is_neg()});
@@ -181,23 +182,24 @@ void Call::add_number(const c10::Scalar& number, bool run_time, bool keyed) {
 }
 
 void Call::bump_versions() const {
-  for (const auto& [tensor, written] : operands_) {
-    if (written) tensor->unsafeGetTensorImpl()->bump_version();
+  for (const auto& operand : operands) {
+    if (operand.written) operand.tensor->unsafeGetTensorImpl()->bump_version();
   }
 }
 
 void Call::add_overlaps() {
-  if (std::ranges::none_of(operands_, [](const auto& operand) { return operand.second; })) return;
+  if (std::ranges::none_of(operands, &Operand::written)) return;
   // A foreach op has thousands of operands, which are too many to compare in pairs.
   c10::SmallVector<std::pair<SlotId, size_t>, 8> sorted;
-  for (const auto i : c10::irange(operands_.size())) sorted.emplace_back(slots[i], i);
+  for (const auto i : c10::irange(operands.size())) sorted.emplace_back(operands[i].slot->id, i);
   std::sort(sorted.begin(), sorted.end());
-  for (const auto i : c10::irange(operands_.size())) {
-    if (!operands_[i].second) continue;
+  for (const auto i : c10::irange(operands.size())) {
+    if (!operands[i].written) continue;
     const auto slot_in = &std::pair<SlotId, size_t>::first;
-    for (const auto& [slot, j] : std::ranges::equal_range(sorted, slots[i], {}, slot_in)) {
+    for (const auto& [slot, j] :
+         std::ranges::equal_range(sorted, operands[i].slot->id, {}, slot_in)) {
       if (i == j) continue;
-      const auto status = at::get_overlap_status(*operands_[i].first, *operands_[j].first);
+      const auto status = at::get_overlap_status(*operands[i].tensor, *operands[j].tensor);
       key_.append({static_cast<int64_t>(i), static_cast<int64_t>(j), static_cast<int64_t>(status)});
     }
   }

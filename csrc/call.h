@@ -19,6 +19,7 @@ struct Parameter {
   bool run_time = false;       // Whether numbers here reach the program as inputs,
   std::vector<double> pinned;  // apart from these values.
   bool keyed = false;          // Whether each new value needs a new plan all the same.
+  bool overwritten = false;    // Whether the op writes all of the tensor, and reads none.
 };
 
 // Where a run-time value went: the storage offset of a tensor, or a number.
@@ -27,6 +28,13 @@ struct Position {
   size_t element;  // Within a list; otherwise 0.
   size_t word;
   bool wraps;  // The tensor's rows straddle those that its strides divide the storage into.
+};
+
+struct Operand {
+  const at::Tensor* tensor;
+  Slot* slot;
+  bool written;
+  bool overwritten;
 };
 
 class Call {
@@ -43,19 +51,20 @@ class Call {
   // That of the first xlite tensor, else the device argument, else the CPU.
   c10::Device device = c10::kCPU;
   std::optional<at::Generator> generator;
-  c10::SmallVector<SlotId, 8> slots;
+  c10::SmallVector<Operand, 8> operands;
+  // Whether any tensor but a number is on another device.
+  bool mixed = false;
   c10::SmallVector<int64_t, 8> words;
   c10::SmallVector<Position, 8> positions;
 
  private:
   void add(const c10::IValue& value, const Parameter& parameter);
   void add_tensor(const at::Tensor& tensor, const Parameter& parameter);
-  void add_operand(const at::Tensor& tensor, bool written);
+  void add_operand(const at::Tensor& tensor, const Parameter& parameter);
   void add_number(const c10::Scalar& number, bool run_time, bool keyed);
   void add_overlaps();
 
   c10::SmallVector<int64_t, 96> key_;
-  c10::SmallVector<std::pair<const at::Tensor*, bool>, 8> operands_;  // And whether written.
   size_t argument_ = 0;
   size_t element_ = 0;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -19,6 +20,20 @@ class Untraced {
   }
   ~Untraced() {
     if (trace_) torch::jit::tracer::setTracingState(trace_);
+  }
+};
+
+// torch.set_flush_denormal(True) is for the CPU, and reaches no tier.
+class KeepingDenormals {
+  static inline volatile double smallest_ = std::numeric_limits<double>::min();
+  const bool flushing_ = smallest_ / 2 == 0;
+
+ public:
+  KeepingDenormals() {
+    if (flushing_) at::globalContext().setFlushDenormal(false);
+  }
+  ~KeepingDenormals() {
+    if (flushing_) at::globalContext().setFlushDenormal(true);
   }
 };
 

@@ -1,14 +1,19 @@
 #include "kernel.h"
 
-#include <torch/csrc/DynamicTypes.h>
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
-#include <torch/csrc/jit/python/pybind_utils.h>
+#include <torch/csrc/utils/pybind.h>
 #include <torch/library.h>
 
+#include "at_once.h"
 #include "call.h"
 #include "clean_state.h"
+#include "conversion.h"
 #include "generator.h"
+#include "guard.h"
+#include "host.h"
 #include "python.h"
 #include "storage.h"
 
@@ -22,14 +27,16 @@ struct Op {
   int64_t id;
   py::object python;
   std::vector<Parameter> parameters;
+  std::vector<std::optional<size_t>> aliases;  // The argument that a result is, if any.
+  bool transfers;
+  std::optional<HostKernel> host;
 };
 
 // The fields of graph.call.Plan.
 struct Plan {
-  py::object function;                         // Takes (signature, slots, words, caller), or the
-  py::object signature;                        // arguments if this is None.
-  std::vector<c10::IValue> results;            // Meta tensors stand for those to allocate.
-  std::vector<std::optional<size_t>> aliases;  // The argument that a result is, if any.
+  py::object function;               // Takes (signature, slots, words, caller), or the
+  py::object signature;              // arguments if this is None.
+  std::vector<c10::IValue> results;  // Meta tensors stand for those to allocate.
   std::optional<uint64_t> draws;
 };
 
@@ -44,60 +51,46 @@ struct Cache {
   std::unordered_map<std::string, std::shared_ptr<Plan>, KeyHash, std::equal_to<>> plans;
 }& cache = *new Cache;
 
-// Unlike PyTorch's conversion, this keeps a wrapped number a tensor, as the CPU kernel needs it.
-py::object to_python(const c10::IValue& value, const c10::TypePtr& declared) {
-  const auto* optional = declared->castRaw<c10::OptionalType>();
-  const auto kind = (optional ? optional->getElementType() : declared)->kind();
-  if (value.isTensor()) return value.toTensor().defined() ? py::cast(value.toTensor()) : py::none();
-  if (value.isInt() && kind == c10::TypeKind::ScalarTypeType) return py::cast(value.toScalarType());
-  if (value.isInt() && kind == c10::TypeKind::MemoryFormatType) {
-    return py::cast(value.toMemoryFormat());
-  }
-  if (value.isInt() && kind == c10::TypeKind::LayoutType) {
-    auto* layout = reinterpret_cast<PyObject*>(torch::getTHPLayout(value.toLayout()));
-    return py::reinterpret_borrow<py::object>(layout);
-  }
-  return torch::jit::toPyObject(value);
-}
-
-py::tuple to_python(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
-  py::tuple objects(arguments.size());
-  for (const auto i : c10::irange(arguments.size())) {
-    objects[i] = to_python(arguments[i], schema.arguments()[i].real_type());
-  }
-  return objects;
-}
-
-// Takes one object for each of the schema's returns.
-std::vector<c10::IValue> from_python(const c10::FunctionSchema& schema, const py::sequence& all) {
-  std::vector<c10::IValue> results;
-  for (const auto i : c10::irange(schema.returns().size())) {
-    results.push_back(torch::jit::toIValue(all[i], schema.returns()[i].real_type()));
-  }
-  return results;
-}
-
 std::shared_ptr<Op> find_op(const c10::OperatorHandle& handle) {
   if (const auto found = cache.ops.find(handle); found != cache.ops.end()) return found->second;
   const CleanState clean;
   const auto python = callback("describe")(handle.schema().name(), handle.schema().overload_name());
-  auto op = std::make_shared<Op>(Op{cache.next_op++, python, {}});
+  auto op = std::make_shared<Op>(Op{cache.next_op++, python, {}, {}, false, {}});
   for (const auto parameter : python.attr("parameters")) {
-    op->parameters.push_back({parameter.attr("written").cast<bool>(),
-                              parameter.attr("run_time").cast<bool>(),
-                              parameter.attr("pinned").cast<std::vector<double>>(),
-                              parameter.attr("keyed").cast<bool>()});
+    op->parameters.push_back(
+        {parameter.attr("written").cast<bool>(), parameter.attr("run_time").cast<bool>(),
+         parameter.attr("pinned").cast<std::vector<double>>(), parameter.attr("keyed").cast<bool>(),
+         parameter.attr("overwritten").cast<bool>()});
+  }
+  op->aliases = python.attr("aliases").cast<decltype(op->aliases)>();
+  op->transfers = python.attr("transfers").cast<bool>();
+  if (const py::object host = python.attr("host"); !host.is_none()) {
+    op->host = {host.attr("function"),
+                {},
+                host.attr("undone").cast<bool>(),
+                host.attr("reads").cast<bool>()};
+    for (const auto [dtype, nbytes] : py::dict(host.attr("min_bytes"))) {
+      const auto key = dtype.is_none() ? at::ScalarType::Undefined : dtype.cast<at::ScalarType>();
+      op->host->min_bytes[key] = nbytes.cast<size_t>();
+    }
   }
   if (python.attr("lasting").cast<bool>()) cache.ops.emplace(handle, op);
   return op;
 }
 
-std::shared_ptr<Plan> find_plan(const Op& op, const c10::FunctionSchema& schema, const Call& call,
+std::shared_ptr<Plan> cached_plan(const Call& call) {
+  const auto found = cache.plans.find(call.key());
+  return found == cache.plans.end() ? nullptr : found->second;
+}
+
+// The ops that a planner calls are captured, and must not run.
+thread_local int planning = 0;
+
+std::shared_ptr<Plan> make_plan(const Op& op, const c10::FunctionSchema& schema, const Call& call,
                                 c10::ArrayRef<c10::IValue> arguments) {
-  if (const auto found = cache.plans.find(call.key()); found != cache.plans.end()) {
-    return found->second;
-  }
   const CleanState clean;
+  ++planning;
+  const auto done = c10::make_scope_exit([] { --planning; });
   py::dict positions;
   for (const auto& at : call.positions) {
     positions[py::make_tuple(at.argument, at.element)] = py::make_tuple(at.word, at.wraps);
@@ -108,7 +101,6 @@ std::shared_ptr<Plan> find_plan(const Op& op, const c10::FunctionSchema& schema,
   plan->signature = python.attr("signature");
   if (!plan->signature.is_none()) {
     plan->results = from_python(schema, python.attr("results"));
-    plan->aliases = op.python.attr("aliases").cast<decltype(plan->aliases)>();
     plan->draws = python.attr("draws").cast<decltype(plan->draws)>();
   }
   if (python.attr("lasting").cast<bool>()) {
@@ -119,35 +111,49 @@ std::shared_ptr<Plan> find_plan(const Op& op, const c10::FunctionSchema& schema,
   return plan;
 }
 
-c10::IValue instantiate(const c10::IValue& result, Call& call) {
+using Slots = c10::SmallVector<SlotId, 8>;
+using Results = c10::SmallVector<c10::IValue, 4>;
+
+c10::IValue instantiate(const c10::IValue& result, c10::DeviceIndex device, Slots& slots) {
   if (result.isTensorList()) {
     c10::List<at::Tensor> tensors;
     for (const auto& each : result.toListRef())
-      tensors.push_back(instantiate(each, call).toTensor());
+      tensors.push_back(instantiate(each, device, slots).toTensor());
     return tensors;
   }
   if (!result.isTensor() || !result.toTensor().defined()) return result;
   const auto& like = result.toTensor();
-  auto tensor = allocate(like.sizes(), like.strides(), like.scalar_type(), call.device.index());
-  call.slots.push_back(slot_of(tensor.storage()));
+  auto tensor = allocate(like.sizes(), like.strides(), like.scalar_type(), device);
+  auto& slot = slot_of(tensor.storage());
+  slot.on_tape = true;
+  slots.push_back(slot.id);
   return tensor;
 }
 
-void record(const Plan& plan, Call& call) {
+void record(const Op& op, const Plan& plan, Call& call, c10::ArrayRef<c10::IValue> arguments,
+            Results& results) {
+  const Pinned pinned(call.operands, hosts_of);
+  Slots ids;
+  for (const auto& operand : call.operands) ids.push_back(operand.slot->id);
+  for (const auto i : c10::irange(plan.results.size())) {
+    const auto alias = op.aliases[i];
+    results.push_back(alias ? arguments[*alias]
+                            : instantiate(plan.results[i], call.device.index(), ids));
+  }
   if (plan.draws) {
     const auto& generator = call.generator.value_or(default_generator(call.device.index()));
     const auto [seed, offset] = reserve(generator, *plan.draws);
     call.words.append({static_cast<int64_t>(seed), static_cast<int64_t>(offset)});
   }
-  py::tuple slots(call.slots.size());
-  for (const auto i : c10::irange(call.slots.size())) {
-    PyTuple_SET_ITEM(slots.ptr(), i, py::int_(call.slots[i]).release().ptr());
+  py::tuple slots(ids.size());
+  for (const auto i : c10::irange(ids.size())) {
+    PyTuple_SET_ITEM(slots.ptr(), i, py::int_(ids[i]).release().ptr());
   }
   const py::bytes words(reinterpret_cast<char*>(call.words.data()), call.words.size_in_bytes());
   const py::int_ thread(caller());
-  PyObject* arguments[] = {plan.signature.ptr(), slots.ptr(), words.ptr(), thread.ptr()};
+  PyObject* entry[] = {plan.signature.ptr(), slots.ptr(), words.ptr(), thread.ptr()};
   const auto done = py::reinterpret_steal<py::object>(
-      PyObject_Vectorcall(plan.function.ptr(), arguments, std::size(arguments), nullptr));
+      PyObject_Vectorcall(plan.function.ptr(), entry, std::size(entry), nullptr));
   if (!done) throw py::error_already_set();
 }
 
@@ -164,32 +170,97 @@ void notice_backward() {
   }
 }
 
-void kernel(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
-  const auto& schema = handle.schema();
-  const auto arguments = torch::jit::last(*stack, schema.arguments().size());
-  c10::SmallVector<c10::IValue, 4> results;
-  {
-    const py::gil_scoped_acquire gil;
-    notice_backward();
-    const auto op = find_op(handle);
-    Call call(op->id, op->parameters, arguments);
-    if (call.generator) check_generator(*call.generator, call.device);
-    const auto plan = find_plan(*op, schema, call, arguments);
-    // PyTorch leaves this to the kernel in ops that return nothing, such as the foreach ones.
-    if (schema.returns().empty()) call.bump_versions();
-    if (plan->signature.is_none()) {
-      const CleanState clean;
-      const auto all = from_python(schema, plan->function(to_python(schema, arguments)));
-      results.append(all.begin(), all.end());
-    } else {
-      for (const auto i : c10::irange(plan->results.size())) {
-        const auto alias = plan->aliases[i];
-        results.push_back(alias ? arguments[*alias] : instantiate(plan->results[i], call));
-      }
-      record(*plan, call);
-    }
+// Whether a call of `item()`, or a copy between devices, involves nothing but host memory.
+bool transfers_on_host(const Call& call, c10::ArrayRef<c10::IValue> arguments) {
+  const auto elsewhere = [](const c10::IValue& value) {
+    return value.isTensor() && !value.toTensor().is_cpu() && !value.toTensor().is_privateuseone();
+  };
+  return call.operands.size() == 1 && !call.operands[0].slot->on_tape &&
+         std::ranges::none_of(arguments, elsewhere);
+}
+
+bool is_transfer(const Op& op, const Call& call) {
+  return op.transfers && (call.mixed || call.operands.size() == 1);
+}
+
+// Asks the tape. It is not asked while it has ops pending and this one has a plan.
+bool runs_at_once(const Op& op, const Call& call, bool planned,
+                  c10::ArrayRef<c10::IValue> arguments) {
+  if (!op.host || planning > 0 || call.device.type() != kXlite) return false;
+  const auto& tape = tape_of(call.device.index());
+  if (!tape.interprets) return false;
+  if (is_transfer(op, call)) {
+    if (!transfers_on_host(call, arguments)) return false;
+    // The tape counts the uploads that its pending ops keep alive.
+    if (call.operands[0].written) return tape.entries.empty();
+    tape.note_read();
+    return !call.operands[0].slot->on_tape;
   }
-  torch::jit::drop(*stack, arguments.size());
+  if (call.mixed || (planned && !op.host->reads && !tape.entries.empty())) return false;
+  const auto key = op.host->reads ? py::object(py::none()) : py::int_(KeyHash()(call.key()));
+  const auto now =
+      py::reinterpret_steal<py::object>(PyObject_CallOneArg(tape.runs_now.ptr(), key.ptr()));
+  if (!now) throw py::error_already_set();
+  return now.is(py::handle(Py_True)) && bring_to_host(call);
+}
+
+// Gives false if the op needs a plan after all.
+bool run_at_once(const Op& op, const c10::OperatorHandle& handle, const Call& call,
+                 c10::ArrayRef<c10::IValue> arguments, Results& results) try {
+  HostCall on_host(handle, *op.host, call, arguments);
+  const py::gil_scoped_release others;
+  return on_host.run(op.aliases, results);
+} catch (const std::exception& error) {
+  const bool lacks_memory = std::strstr(error.what(), "DefaultCPUAllocator") != nullptr;
+  TORCH_CHECK_WITH(OutOfMemoryError, !lacks_memory, "xlite out of memory in ",
+                   handle.schema().name());
+  const CleanState clean;
+  if (op.python.attr("has_substitute")(to_python(handle.schema(), arguments)).cast<bool>()) {
+    return false;
+  }
+  throw;
+}
+
+Results serve(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments) {
+  const auto& schema = handle.schema();
+  const py::gil_scoped_acquire gil;
+  // A backward pass then runs on this thread, as the CPU's does. PyTorch's thread for the device
+  // would take longer to wake than a small pass takes, and its OpenMP team would fight this one's.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  notice_backward();
+  const auto op = find_op(handle);
+  Call call(op->id, op->parameters, arguments);
+  if (call.generator) check_generator(*call.generator, call.device);
+  auto plan = cached_plan(call);
+
+  Results results;
+  if (runs_at_once(*op, call, plan != nullptr, arguments)) {
+    if (run_at_once(*op, handle, call, arguments, results)) {
+      if (schema.returns().empty()) call.bump_versions();
+      return results;
+    }
+    call = Call(op->id, op->parameters, arguments);  // The attempt may have resized a tensor.
+    plan = cached_plan(call);
+  }
+  if (!plan) plan = make_plan(*op, schema, call, arguments);
+  // PyTorch leaves this to the kernel in ops that return nothing, such as the foreach ones.
+  if (schema.returns().empty()) call.bump_versions();
+  if (plan->signature.is_none()) {
+    const CleanState clean;
+    const Pinned pinned(is_transfer(*op, call) ? call.operands : c10::ArrayRef<Operand>(),
+                        hosts_of);
+    const auto all = from_python(schema, plan->function(to_python(schema, arguments)));
+    results.append(all.begin(), all.end());
+  } else {
+    record(*op, *plan, call, arguments, results);
+  }
+  return results;
+}
+
+void kernel(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const auto count = handle.schema().arguments().size();
+  auto results = serve(handle, torch::jit::last(*stack, count));
+  torch::jit::drop(*stack, count);
   for (auto& result : results) stack->push_back(std::move(result));
 }
 

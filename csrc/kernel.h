@@ -1,5 +1,5 @@
-// The one kernel that serves every op. It knows none of them: Python makes a plan for each new
-// key, and the kernel follows it.
+// The one kernel that serves every op. It knows none of them: Python has a call run at once, or
+// else makes a plan for its key, and the kernel follows that.
 #pragma once
 
 #include <cstdint>

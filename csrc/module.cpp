@@ -6,10 +6,12 @@
 #include <csignal>
 
 #include "allocator.h"
+#include "at_once.h"
 #include "clean_state.h"
 #include "collectives.h"
 #include "generator.h"
 #include "guard.h"
+#include "host.h"
 #include "kernel.h"
 #include "library.h"
 
@@ -17,6 +19,7 @@ PYBIND11_MODULE(_C, m) {
   m.attr("MAX_DEVICES") = xlite::kMaxDevices;
   m.def("call_cleanly", [](const pybind11::function& function) {
     const xlite::CleanState clean;
+    const xlite::KeepingDenormals denormals;
     return function();
   });
   m.def("wrap_number", [](pybind11::handle number) {
@@ -38,6 +41,26 @@ PYBIND11_MODULE(_C, m) {
   m.def("without_arguments", [](pybind11::function function) {
     return pybind11::cpp_function([function](pybind11::args) { function(); });
   });
+  m.def("borrow", xlite::borrow);
+  m.def("storage_bytes", xlite::bytes_of);
+  m.def("is_shared", [](const at::Tensor& x) { return x.storage().use_count() > 1; });
+  m.def("owner_of", xlite::owner_of);
+  m.def("receive", [](pybind11::capsule slot, const std::optional<at::Tensor>& memory) {
+    return xlite::receive(*slot.get_pointer<xlite::Slot>(), memory);
+  });
+  m.def("on_tape", [](const std::vector<at::Tensor>& tensors, pybind11::function function) {
+    std::vector<xlite::Operand> operands;
+    for (const auto& x : tensors)
+      operands.push_back({&x, &xlite::slot_of(x.storage()), false, false});
+    const xlite::Pinned pinned(operands, xlite::hosts_of);
+    return function();
+  });
+  m.def("drain_work", [](c10::DeviceIndex device) {
+    auto& tape = xlite::tape_of(device);
+    return std::pair(tape.tensors_written.exchange(0), tape.bytes_written.exchange(0));
+  });
+  m.def("forget_tapes", xlite::forget_tapes);
+  m.def("reserve", xlite::reserve);
   m.def("caller", xlite::caller);
   m.def("claim", xlite::claim);
   m.def("drain_dead_slots", xlite::drain_dead_slots);
@@ -47,7 +70,7 @@ PYBIND11_MODULE(_C, m) {
   // untyped_storage() would leave a reference behind, and autograd would then stop reusing the
   // tensor.
   m.def("storage_nbytes", [](const at::Tensor& tensor) { return tensor.storage().nbytes(); });
-  m.def("slot", [](const at::Tensor& tensor) { return xlite::slot_of(tensor.storage()); });
+  m.def("slot", [](const at::Tensor& tensor) { return xlite::slot_of(tensor.storage()).id; });
   m.def("is_wrapped_number",
         [](const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); });
 }

@@ -1,4 +1,4 @@
-"""Finds out why a loop is slow: its batches differ in length, so each step is a new program."""
+"""Finds out why a loop compiles again: its batches differ in length."""
 
 import torch
 from torch import nn
@@ -8,7 +8,7 @@ import torch_xlite  # noqa: F401
 model = nn.Linear(16, 4).to("xlite")
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
-with torch.xlite.explain() as report:
+with torch.xlite.strict(), torch.xlite.explain() as report:
     for length in (8, 8, 5):
         batch = torch.randn(length, 16).to("xlite")
         loss = model(batch).square().mean()

@@ -12,6 +12,7 @@ import random
 
 import torch
 from computations import data, is_moderate
+from support import on_cpu_backend
 
 FACTOR = 8
 """How many times the CPU's largest error, plus an ulp of the largest element, is allowed."""
@@ -26,7 +27,7 @@ def check(program, mode, device):
     cuts = cuts if mode == "cut" else []
     with torch.xlite.strict():
         seen = _observe(program, inputs, device, mode == "kept", cuts)
-    with _without_denormals():
+    with contextlib.nullcontext() if on_cpu_backend() else _without_denormals():
         _replay(program, inputs, seen, repeats=not cuts)
 
 
@@ -91,7 +92,7 @@ def _observe(program, inputs, device, keeps, cuts):
 
 @contextlib.contextmanager
 def _without_denormals():
-    """As XLA's CPU platform computes. The setting holds only for this thread."""
+    """As the portable backend computes on the CPU. The setting holds only for this thread."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)

@@ -1,7 +1,6 @@
 """What the tests share."""
 
 import contextlib
-import math
 import os
 import subprocess
 import sys
@@ -14,8 +13,13 @@ from torch.testing._internal import common_utils
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.utils import _pytree as pytree
 
+from torch_xlite import _C
 from torch_xlite.compiler import tiers
+from torch_xlite.compiler.ledger import Ledger
 from torch_xlite.graph.tape import tapes
+from torch_xlite.runtime import modes
+
+_RUNS_NOW = Ledger.runs_now
 
 
 class TestCase(common_utils.TestCase):
@@ -40,24 +44,60 @@ class TestCase(common_utils.TestCase):
 
 
 def forget_programs():
-    """Unload every program and restore every budget."""
+    """Unload every program, and forget what has repeated."""
     tiers.programs.clear()
-    tiers._family.cache_clear()
+    for tape in tapes.values():
+        tape.ledger.reset()
+
+
+def on_cpu_backend():
+    return tapes[0].backend.interprets
 
 
 def needs_cpu_backend():
-    if not tapes[0].backend.interprets:
+    if not on_cpu_backend():
         pytest.skip("This backend compiles everything")
 
 
 @contextlib.contextmanager
-def op_by_op():
-    """Outside strict(), run every tape as one whose shapes never settle."""
+def deciding(runs_now, pays):
+    """Outside strict(), let these say whether an op runs at once and whether a tape is compiled."""
     needs_cpu_backend()
+    torch.xlite.synchronize()
+    tapes[0].ledger.reset()
+
+    def decide(ledger, key):
+        return not modes.strict and runs_now() and _RUNS_NOW(ledger, None)
+
+    try:
+        with mock.patch.multiple(Ledger, runs_now=decide, pays=lambda *_: pays()):
+            _C.forget_tapes()
+            yield
+    finally:
+        _C.forget_tapes()
+
+
+@contextlib.contextmanager
+def _uncompiled(at_once):
     forget_programs()
-    with mock.patch.multiple(tiers, COMPILE_COST=math.inf, FULL_BUDGET=math.inf):
+    with deciding(lambda: at_once, lambda: False):
         yield
     assert torch.xlite.metrics().interpreted > 0
+
+
+def op_by_op():
+    """Run every op at once, in the first tier."""
+    return _uncompiled(at_once=True)
+
+
+def replayed():
+    """Record every op, as one of a tape that then finds no program."""
+    return _uncompiled(at_once=False)
+
+
+def deferred():
+    """Record every op and compile every tape, as under strict() but with fallbacks."""
+    return deciding(lambda: False, lambda: True)
 
 
 def instantiate(test_class, scope):

@@ -4,11 +4,12 @@ import gc
 import threading
 import time
 
-import jax
 import torch
 from support import TestCase, filled, instantiate, sample
 from torch import nn
 from torch.utils.data import DataLoader
+
+from torch_xlite.graph.tape import tapes
 
 
 class TestDevices(TestCase):
@@ -161,9 +162,11 @@ class TestMemory(TestCase):
 
     def test_empty_cache_releases_deleted_tensors(self, device):
         def held():
-            return sum(array.shape == (12345,) for array in jax.live_arrays())
+            arrays = tapes[torch.device(device).index].store.arrays.values()
+            return sum(array.shape == (12345,) for array in arrays)
 
-        x = torch.ones(12345).to(device)
+        x = torch.ones(12345).to(device) + 1
+        torch.xlite.synchronize()
         self.assertEqual(held(), 1)
         del x
         torch.xlite.empty_cache()

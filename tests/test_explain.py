@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from support import TestCase, forget_programs, instantiate, run_python, sample
+from support import TestCase, deferred, forget_programs, instantiate, run_python, sample
 from torch.testing._internal.common_utils import parametrize
 
 from torch_xlite.compiler import tiers
@@ -50,6 +50,7 @@ class Fresh(TestCase):
     def setUp(self):
         super().setUp()
         forget_programs()
+        self.enterContext(deferred())
         self.enterContext(mock.patch.object(observers, "repeats", observers.Repeats()))
 
 
@@ -135,10 +136,6 @@ class TestWarnings(Fresh):
 
         (text,) = self.warnings_of(step, 18)
         self.assertRegex(text, r"a new program compiled 16 times.*torch\.xlite\.explain")
-
-    def test_a_loop_whose_shapes_never_settle(self, device):
-        (text,) = self.warnings_of(lambda index: torch.ones(index + 1).to(device).neg().cpu(), 140)
-        self.assertIn("run op by op", text)
 
     def test_a_loop_that_keeps_falling_back(self, device):
         (text,) = self.warnings_of(lambda _: on_cpu(torch.ones(2).to(device)), 300)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import resource
 import subprocess
 import sys
@@ -13,7 +14,18 @@ import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
-from support import TestCase, filled, forget_programs, instantiate, op_by_op, run_script, sample
+from support import (
+    TestCase,
+    deferred,
+    filled,
+    forget_programs,
+    instantiate,
+    on_cpu_backend,
+    op_by_op,
+    replayed,
+    run_script,
+    sample,
+)
 from torch import nn
 from torch.testing._internal.common_utils import parametrize
 
@@ -80,6 +92,8 @@ class TestFailures(TestCase):
     def setUp(self):
         super().setUp()
         forget_programs()
+        if on_cpu_backend():
+            self.enterContext(deferred())
 
     def lose(self, device, cause):
         """A tensor whose value is lost, and a pattern for the error that it raises."""
@@ -92,12 +106,12 @@ class TestFailures(TestCase):
             torch.xlite.synchronize()
         return lost, pattern
 
-    @parametrize("tier", ["compiled", "op_by_op"])
+    @parametrize("tier", [torch.xlite.strict, replayed, op_by_op], name_fn=lambda f: f.__name__)
     @parametrize("cause", ["index", "compile"])
     def test_a_lost_value_stays_lost_until_it_is_overwritten(self, device, cause, tier):
         with torch.xlite.strict():
             cases = {name: self.lose(device, cause) for name in (*DEPENDENTS, *OVERWRITES)}
-        with op_by_op() if tier == "op_by_op" else torch.xlite.strict():
+        with tier():
             for name, derive in DEPENDENTS.items():
                 lost, pattern = cases[name]
                 with self.assertRaisesRegex(Exception, pattern, msg=name):
@@ -149,7 +163,7 @@ class TestFailures(TestCase):
     @parametrize("dtype", [torch.float32, torch.bfloat16])
     def test_a_refused_write_leaves_the_buffer_as_it_was(self, device, dtype, tier):
         host = sample(4, 3).to(dtype)
-        with op_by_op() if tier == "op_by_op" else torch.xlite.strict():
+        with replayed() if tier == "op_by_op" else torch.xlite.strict():
             for index in (4, 3):  # The second finds the program of the first, and is in range.
                 buffers = {name: host.to(device).mul_(2) for name in REFUSED}
                 for name, write in REFUSED.items():
@@ -161,6 +175,14 @@ class TestFailures(TestCase):
                     if index == 3:
                         write(expected, torch.tensor([0, 3]))
                     self.assertEqual(buffers[name].cpu(), expected, msg=name)
+
+    def test_a_write_that_runs_at_once_is_refused_whole(self, device):
+        with op_by_op():
+            for name, write in REFUSED.items():
+                buffer = sample(4, 3).to(device)
+                with self.assertRaisesRegex(Exception, "out of (bounds|range)", msg=name):
+                    write(buffer, torch.tensor([0, 4]).to(device))
+                self.assertEqual(buffer.cpu(), sample(4, 3), msg=name)
 
     def test_a_guarded_write_stays_in_place(self, device):
         table, index = torch.zeros(1 << 16, 8, device=device), torch.tensor([1, 5]).to(device)
@@ -174,11 +196,12 @@ class TestFailures(TestCase):
         self.assertNotRegex(report.stablehlo(0), "select.*(65536x8|524288)")
 
     def test_a_write_that_fails_halfway(self, device):
-        for tier in (op_by_op, torch.xlite.strict):
+        for tier in (op_by_op, replayed, torch.xlite.strict):
             with tier():
                 x = torch.tensor([8, 8]).to(device).add_(0)
-                x //= torch.tensor([2, 0]).to(device)
-                self.assertRaisesRegex(RuntimeError, "ZeroDivisionError", x.tolist)
+                with self.assertRaisesRegex(RuntimeError, "ZeroDivisionError"):
+                    x //= torch.tensor([2, 0]).to(device)
+                    x.tolist()
                 self.assertEqual(x.tolist(), [8, 8])
 
     def test_a_write_from_a_lost_tensor_is_refused_aloud(self, device):
@@ -281,7 +304,11 @@ def test_an_error_that_nobody_met_is_printed_at_exit(met):
             {met} and x.cpu()
     """
     done = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+        [sys.executable, "-c", script],
+        env=os.environ | {"XLITE_STRICT": "1"},
+        capture_output=True,
+        text=True,
+        check=True,
     )
     assert ("index 10 is out of bounds" in done.stderr) != met
 
@@ -301,9 +328,23 @@ def test_running_out_of_memory_under_a_cap():
         assert weights.tolist() == [2, 2, 2]
         assert large[0][-1, -1].item() == 2
         pytest.raises(torch.OutOfMemoryError, large[-1][0, 0].item)
-        pytest.raises(torch.OutOfMemoryError, torch.ones, 2**29, device="xlite")
+        pytest.raises(torch.OutOfMemoryError, lambda: torch.ones(2**29, device="xlite")[0].item())
         del large
         assert (column + column.t())[-1, -1].item() == 2
+    """
+    run_script(script, MALLOC_ARENA_MAX="1", XLITE_STRICT="1")
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="The cap is Linux's")
+def test_running_out_of_memory_in_the_first_tier():
+    script = """
+        import pytest, resource, torch, torch_xlite
+        column = torch.ones(2**15, 1, device="xlite")
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, resource.RLIM_INFINITY))
+        pytest.raises(torch.OutOfMemoryError, torch.add, column, column.t())
+        pytest.raises(torch.OutOfMemoryError, torch.ones, 2**29, device="xlite")
+        assert column.sum().item() == 2**15
     """
     run_script(script, MALLOC_ARENA_MAX="1")
 

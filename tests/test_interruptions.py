@@ -12,7 +12,7 @@ from unittest import mock
 import jax
 import torch
 import torch.nn.functional as F
-from support import TestCase, forget_programs, instantiate, op_by_op, run_script, sample
+from support import TestCase, forget_programs, instantiate, replayed, run_script, sample
 from torch.testing._internal.common_utils import parametrize
 
 import torch_xlite
@@ -107,7 +107,7 @@ class TestInterruptions(TestCase):
                 return
 
     def tier(self, name):
-        self.enterContext(op_by_op() if name == "op_by_op" else torch.xlite.strict())
+        self.enterContext(replayed() if name == "op_by_op" else torch.xlite.strict())
         return 5 if name == "op_by_op" else 1
 
     @parametrize("tier", ["compiled", "op_by_op"])
@@ -158,6 +158,7 @@ class TestInterruptions(TestCase):
 
     @parametrize("stage", [(build, "emit"), (jax.stages.Lowered, "compile")], lambda s: s[1])
     def test_signals_in_a_compile(self, device, stage):
+        self.tier("compiled")
         x, saved, timed_out = torch.ones(3).to(device).add_(1), [], threading.Event()
 
         def interrupt():
@@ -197,6 +198,18 @@ class TestInterruptions(TestCase):
             self.assertRaises(TimeoutError, x.tolist)
         self.assertEqual(x.tolist(), [2, 2, 2])
 
+    @parametrize("disturbance", [press_ctrl_c, torch.xlite.synchronize], lambda f: f.__name__)
+    def test_a_tensor_changes_tier_wholly_or_not_at_all(self, device, disturbance):
+        for moment in itertools.count():
+            with torch.xlite.strict():
+                x = torch.ones(2).to(device).add_(1)
+            reached = disturb(x.neg_, moment, disturbance)
+            with torch.xlite.strict():
+                assert (x * x).tolist() == [4, 4], moment
+            if not reached:
+                break
+        self.assertGreater(moment, 50)
+
     def test_handlers_and_finalizers_are_kept_out_of_a_capture(self, device):
         count = torch.zeros(()).to(device)
 
@@ -234,7 +247,7 @@ def test_ctrl_c_during_a_compile_ends_the_process_cleanly():
         pytest.raises(KeyboardInterrupt, loss.item)
         sys.last_value = None  # As if nothing had caught it.
     """
-    run_script(script)
+    run_script(script, XLITE_STRICT="1")
 
 
 def test_ctrl_c_during_a_collection_is_not_swallowed():
@@ -259,7 +272,7 @@ def test_handlers_in_c_and_the_collectors_settings_are_left_as_they_were():
         signal.raise_signal(signal.SIGUSR1)
         print(gc.get_threshold())
     """
-    printed = run_script(script)
+    printed = run_script(script, XLITE_STRICT="1")
     assert "most recent call first" in printed and "handled\n(123, 4, 5)" in printed
 
 

@@ -5,17 +5,18 @@ Op by op, ATen computes on both sides, which tests the tape and the layouts but 
 """
 
 import os
+import random
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from support import forget_programs, needs_cpu_backend, op_by_op
+from support import deciding, forget_programs, op_by_op, replayed
 from twins import Twins, random_steps, run
 
 from torch_xlite.backends.cpu import buffers, restate, spares, updates
-from torch_xlite.compiler import tiers
+from torch_xlite.compiler import blocks
 from torch_xlite.graph import tape
 
 DEVICE = "xlite:0"
@@ -58,7 +59,9 @@ def run_with_variants(seeds, side):
                 raise
 
 
-@pytest.mark.parametrize(("tier", "examples"), [(op_by_op, 100), (torch.xlite.strict, 15)])
+@pytest.mark.parametrize(
+    ("tier", "examples"), [(op_by_op, 100), (replayed, 50), (torch.xlite.strict, 15)]
+)
 def test_state_machine(tier, examples):
     chosen = settings(
         max_examples=examples,
@@ -72,7 +75,9 @@ def test_state_machine(tier, examples):
 
 
 @pytest.mark.parametrize("side", [SMALL, LARGE])
-@pytest.mark.parametrize(("tier", "programs"), [(op_by_op, 60), (torch.xlite.strict, 15)])
+@pytest.mark.parametrize(
+    ("tier", "programs"), [(op_by_op, 60), (replayed, 30), (torch.xlite.strict, 15)]
+)
 def test_repeats_with_other_offsets_and_numbers(tier, programs, side):
     with tier():
         run_with_variants(range(programs), side)
@@ -90,7 +95,8 @@ def test_a_conjugate_view_of_memory_that_was_never_written():
 
 def test_with_cuts_everywhere(monkeypatch):
     monkeypatch.setattr(tape, "MAX_OPS", 2)
-    run_with_variants(range(100, 110), SMALL)
+    with torch.xlite.strict():
+        run_with_variants(range(100, 105), SMALL)
 
 
 @pytest.fixture
@@ -108,14 +114,19 @@ def test_with_the_forms_of_large_arrays(large_forms, programs):
         run_with_variants(range(300, 300 + programs), SMALL)
 
 
-def test_with_compiled_parts_between_others(monkeypatch):
-    def split(family, signatures):
-        return [tiers.Part(1, i % 3 > 0) for i in range(len(signatures))] if signatures[1:] else []
-
-    needs_cpu_backend()
-    monkeypatch.setattr(tiers._Family, "split", split)
-    run_with_variants(range(150, 165), SMALL)
+@pytest.mark.parametrize("programs", [15, pytest.param(500, marks=pytest.mark.slow)])
+def test_with_a_switch_of_tier_at_any_op(programs):
+    coin = random.Random(0).random
+    with deciding(lambda: coin() < 0.5, lambda: coin() < 0.3):
+        run_with_variants(range(150, 150 + programs), SMALL)
     assert torch.xlite.metrics().interpreted > 0 < torch.xlite.metrics().executions
+
+
+@pytest.mark.parametrize("programs", [5, pytest.param(200, marks=pytest.mark.slow)])
+def test_in_blocks_of_a_few_ops(monkeypatch, programs):
+    monkeypatch.setattr(blocks, "MAX_OPS", 3)
+    with torch.xlite.strict():
+        run_with_variants(range(700, 700 + programs), SMALL)
 
 
 def test_loaded_from_disk(monkeypatch, tmp_path):
@@ -135,7 +146,8 @@ def test_many_programs_through_xla(programs, side):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("programs", "side"), [(14_000, SMALL), (4_000, LARGE)])
-def test_many_programs_op_by_op(programs, side):
-    with op_by_op():
+@pytest.mark.parametrize(("programs", "side"), [(7_000, SMALL), (2_000, LARGE)])
+@pytest.mark.parametrize("tier", [op_by_op, replayed])
+def test_many_programs_op_by_op(tier, programs, side):
+    with tier():
         run_with_variants(range(1000, 1000 + programs // 2), side)

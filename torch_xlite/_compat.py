@@ -28,6 +28,10 @@ def jax_has_started() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
+def configured_cpu_devices() -> int:
+    return xla_bridge.num_cpu_devices.value
+
+
 _aval = functools.lru_cache(maxsize=4096)(jax.core.ShapedArray)
 
 
@@ -36,6 +40,18 @@ def put(host: np.ndarray, sharding: jax.sharding.Sharding, device: Any) -> jax.A
     aval = _aval(host.shape, host.dtype)
     array: Any = xla_client.batched_device_put(aval, sharding, [host], [device], enable_x64=True)
     return array
+
+
+def execute(executable: Any, arguments: list[jax.Array], handlers: list[Any]) -> list[Any]:
+    """`executable.execute`, which works out each result's type anew. `handlers` starts empty."""
+    if handlers:
+        return executable.execute_sharded(arguments).consume_with_handlers(handlers)
+    results = executable.execute(arguments)
+    handlers[:] = [
+        xla_client.array_result_handler(_aval(x.shape, x.dtype), x.sharding, True, True)
+        for x in results
+    ]
+    return results
 
 
 @contextlib.contextmanager

@@ -6,12 +6,12 @@ from unittest import mock
 import pytest
 import torch
 from conformance import selection
+from conformance.calls import DENSE, call, samples_of
 from conformance.samples import moved, pull_back, tensors_in
-from conformance.test_ops import DENSE, call, samples_of
 
 from torch_xlite.graph import dispatch, miniature, probe
-from torch_xlite.graph.call import dense, tensors
 from torch_xlite.graph.tape import tapes
+from torch_xlite.ir.calls import dense, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

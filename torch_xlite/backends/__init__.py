@@ -4,6 +4,7 @@ XLA starts at the first allocation. A process cannot fork safely after that, so 
 CPU-only program reaches may start it.
 """
 
+import functools
 import importlib.util
 import os
 import re
@@ -16,6 +17,9 @@ from torch_xlite.backends.cpu.backend import CpuBackend
 from torch_xlite.backends.portable import Backend
 from torch_xlite.runtime import environment, modes
 from torch_xlite.runtime.process import process
+
+host_kernel = CpuBackend.host_kernel
+"""How an op runs at once, on a backend that `interprets`."""
 
 
 def start(index: int) -> Backend:
@@ -32,15 +36,19 @@ def start(index: int) -> Backend:
 
 
 def device_count() -> int:
-    """The number of devices. JAX is started for this only if it could have an accelerator."""
+    """The number of devices. JAX is started for this only if it could have an accelerator.
+
+    PyTorch asks at every backward pass.
+    """
     if _compat.jax_has_started() or _has_plugins():
         return len(_local_devices())
-    if (configured := jax.config.values["jax_num_cpu_devices"]) > 0:
+    if (configured := _compat.configured_cpu_devices()) > 0:
         return configured
     flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     return int(flag[1]) if flag else 1
 
 
+@functools.cache
 def _has_plugins() -> bool:
     return any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 

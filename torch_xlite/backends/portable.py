@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+import torch
 from jax import Array
 from jax.extend import core
 
@@ -15,6 +16,7 @@ from torch_xlite.backends.program import Program
 from torch_xlite.backends.rounding import Rounding
 from torch_xlite.ir import rewrites
 from torch_xlite.ir.graph import Graph
+from torch_xlite.ir.signature import Entry
 from torch_xlite.lowering.candidates import Kernels
 from torch_xlite.lowering.checks import Failure
 
@@ -44,6 +46,26 @@ class Outcome(NamedTuple):
     outputs: Sequence[Array]
     failures: dict[int, Failure]
     """By the entry that failed."""
+    stopped: tuple[int, Program] | None = None
+    """If only the first entries have run: how many, and what stands for the program."""
+
+
+class HostKernel(NamedTuple):
+    """How the first tier runs an op on CPU tensors. By default, that is with ATen's kernel."""
+
+    function: Callable[[tuple[Any, ...], torch.Generator], Sequence[Any] | None] | None = None
+    """From the schema's arguments and the call's generator, gives the returns. It may decline, with
+    None, before it has changed anything."""
+    min_bytes: Mapping[torch.dtype | None, int] = {None: 0}
+    """The function can be skipped unless an argument has one of these dtypes, and one is as large
+    as that says. None stands for any."""
+    undone: bool = False
+    """Whether a smaller call keeps a copy of what it writes, and puts that back if it fails."""
+    reads: bool = False
+    """Whether the host learns something of the values, so that deferring the op gains nothing."""
+
+
+Compile = Callable[[Graph, "Backend"], Program]
 
 
 class Backend:
@@ -52,7 +74,7 @@ class Backend:
     patterns = rewrites.patterns
     kernels = Kernels()
     interprets = False
-    """Whether it has `interpret`."""
+    """Whether it has a first tier, with `to_host`, `from_host` and `interpret`."""
 
     def __init__(self, index: int, device: Any) -> None:
         self.index, self.device = index, device
@@ -134,12 +156,20 @@ class Backend:
     def execute(self, program: Program, arguments: list[Array], dead: list[Array]) -> Outcome:
         """Run a compiled program to its end. `dead` holds the last references to its arrays."""
         dead.clear()
-        return self._outcome(program, program.executable.execute(arguments))
+        return self._outcome(
+            program, _compat.execute(program.executable, arguments, program.handlers)
+        )
 
-    def interpret(
-        self, graph: Graph, program: Program, arrays: list[Array], words: bytes, compile_op: Any
-    ) -> Outcome:
-        """Run a graph op by op, leaving its inputs as they are. Raises `OpFailed` for a bad op."""
+    def to_host(self, array: Array, shared: bool) -> torch.Tensor:
+        """A CPU tensor of the array's bytes that may be written. It takes the array over."""
+        raise NotImplementedError
+
+    def from_host(self, tensor: torch.Tensor) -> Array | np.ndarray:
+        """All of a CPU tensor's storage, which it takes over."""
+        raise NotImplementedError
+
+    def interpret(self, entry: Entry, hosts: dict[int, torch.Tensor], compile_op: Compile) -> None:
+        """Run one op on the slots' memory, in place. Raises `OpFailed` for a bad op."""
         raise NotImplementedError
 
     def _outcome(self, program: Program, results: list[Array]) -> Outcome:

@@ -5,7 +5,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jax import Array
@@ -29,16 +29,35 @@ class Program:
     specs: tuple[Spec, ...]
     """How each output is stored."""
     executable: Any = None
-    """XLA's, unless the graph has no effect or is interpreted."""
-    interpreted: bool = False
+    """XLA's, unless the graph has no effect or has stages."""
+    stages: tuple["Stage", ...] = ()
     checks: list[Check] = dataclasses.field(default_factory=list)
     buffers: Any = None
     """What its backend must know to give it those."""
     library_calls: Counter[str] = dataclasses.field(default_factory=Counter)
-    family: int = 0
-    """The same for programs that have one sequence of ops."""
+    handlers: list[Any] = dataclasses.field(default_factory=list)
+    """What `_compat.execute` keeps between runs."""
+    saving: float | None = None
+    """The ledger's estimate for a run, once it has needed one."""
     seconds: float = math.inf
     """How long its last run took. That decides only on which thread it runs."""
+
+    @classmethod
+    def in_stages(
+        cls, inputs: tuple[int, ...], outputs: tuple[int, ...], stages: Sequence["Stage"]
+    ) -> "Program":
+        specs = {slot: spec for s in stages for slot, spec in zip(s.outputs, s.program.specs)}
+        program = cls(inputs, outputs, tuple(map(specs.__getitem__, outputs)), None, tuple(stages))
+        for stage in stages:
+            program.checks += stage.program.checks
+            program.library_calls += stage.program.library_calls
+        return program
+
+    @functools.cached_property
+    def executables(self) -> tuple["Program", ...]:
+        """What XLA runs for it."""
+        every = [stage.program for stage in self.stages] or [self]
+        return tuple(program for program in every if program.executable is not None)
 
     def arguments(self, arrays: Sequence[T], words: bytes, put: Any) -> list[T]:
         """From an array for each input."""
@@ -60,3 +79,29 @@ class Program:
             return 0
         sizes = self.executable.get_compiled_memory_stats()
         return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+
+
+class Stage(NamedTuple):
+    """The program of one block, in the terms of the whole graph."""
+
+    program: Program
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    ended: tuple[int, ...]
+    """The slots that nothing needs afterwards."""
+    entries: range
+    words: slice
+    """Its bytes of them."""
+
+    @classmethod
+    def of(
+        cls,
+        program: Program,
+        slots: Sequence[int],
+        ended: tuple[int, ...],
+        entries: range,
+        words: range,
+    ) -> "Stage":
+        inputs, outputs = ([slots[n] for n in each] for each in (program.inputs, program.outputs))
+        span = slice(8 * words.start, 8 * words.stop)
+        return cls(program, tuple(inputs), tuple(outputs), ended, entries, span)

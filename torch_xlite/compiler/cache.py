@@ -60,9 +60,20 @@ class ProgramCache:
             self._shrink(0)
 
     def _shrink(self, budget: int) -> None:
+        for program in self._programs.values():
+            for inner in program.executables:
+                self._last_used[inner] = max(
+                    self._last_used.get(inner, 0), self._last_used[program]
+                )
         newest_first = sorted(self._programs.items(), key=lambda item: -self._last_used[item[1]])
         totals = itertools.accumulate(self._weights[program] for _, program in newest_first)
         self._programs = dict(item for item, total in zip(newest_first, totals) if total <= budget)
+        loaded = set(self._programs.values())
+        self._programs = {
+            key: program
+            for key, program in self._programs.items()
+            if loaded.issuperset(program.executables)
+        }
         kept = self._programs.values()
         self._weights = {program: self._weights[program] for program in kept}
         self._last_used = {program: self._last_used[program] for program in kept}

@@ -60,7 +60,7 @@ def store(graph: Graph, backend: Backend, program: Program) -> None:
     if path is None or program.executable is None:
         return
     code = program.executable.serialize()
-    payload = pickle.dumps((dataclasses.replace(program, executable=None), code))
+    payload = pickle.dumps((dataclasses.replace(program, executable=None, handlers=[]), code))
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not _is_private(path.parent.stat()):

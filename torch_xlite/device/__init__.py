@@ -42,7 +42,7 @@ from torch_xlite.device.random import (
     set_rng_state,
     set_rng_state_all,
 )
-from torch_xlite.device.reports import Report, explain
+from torch_xlite.device.reports import Report, explain, reset_metrics
 from torch_xlite.device.streams import (
     Event,
     Stream,
@@ -51,7 +51,7 @@ from torch_xlite.device.streams import (
     set_stream,
     stream,
 )
-from torch_xlite.runtime.metrics import Metrics, metrics, reset_metrics
+from torch_xlite.runtime.metrics import Metrics, metrics
 from torch_xlite.runtime.observers import PerformanceWarning
 
 # torch.utils.checkpoint replays a device's RNG state only if this is true, and raises if it turns

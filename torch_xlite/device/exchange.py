@@ -5,9 +5,9 @@ import torch
 
 from torch_xlite import _C
 from torch_xlite.device.devices import current_device
-from torch_xlite.graph.call import on_device
 from torch_xlite.graph.tape import tapes
 from torch_xlite.ir import layout
+from torch_xlite.ir.calls import on_device
 from torch_xlite.runtime.dtypes import storage_dtype
 
 
@@ -28,7 +28,8 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
         found = layout.read(value, where._replace(wraps=True), offset)
         return found.copy() if where.whole else found  # It might still be the slot's buffer.
 
-    return tapes[tensor.device.index].share(_C.slot(tensor), elements)
+    tape = tapes[tensor.device.index]
+    return _C.on_tape([tensor], lambda: tape.share(_C.slot(tensor), elements))
 
 
 def from_jax(array: jax.Array) -> torch.Tensor:
@@ -46,7 +47,7 @@ def from_jax(array: jax.Array) -> torch.Tensor:
     # Or deterministic mode would record a fill, which would overwrite the array.
     tensor = _C.call_cleanly(lambda: torch.empty(array.shape, dtype=dtype, device=place))
     if array.size:
-        tapes[index].adopt(_C.slot(tensor), array)
+        _C.on_tape([tensor], lambda: tapes[index].adopt(_C.slot(tensor), array))
     return tensor
 
 

@@ -179,9 +179,8 @@ class _Apply(torch.autograd.Function):
             for out, dtype in zip(traced.outs, traced.dtypes)
         ]
         signature = _signature(traced, tuple(map(Layout.of, inputs + outputs)))
-        tapes[device.index].record(
-            signature, tuple(map(_C.slot, inputs + outputs)), b"", _C.caller()
-        )
+        entry = signature, tuple(map(_C.slot, inputs + outputs)), b"", _C.caller()
+        _C.on_tape(inputs + outputs, lambda: tapes[device.index].record(*entry))
         return tuple(outputs)
 
     @staticmethod

@@ -5,17 +5,19 @@ import dataclasses
 import linecache
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from torch_xlite.backends.portable import Backend
 from torch_xlite.compiler.build import lower, op_graph
 from torch_xlite.compiler.cache import programs
+from torch_xlite.graph.tape import tapes
 from torch_xlite.ir.changes import first_change
 from torch_xlite.ir.dump import dump
 from torch_xlite.ir.graph import Graph
 from torch_xlite.ir.signature import Signature
 from torch_xlite.runtime import observers
+from torch_xlite.runtime.metrics import Metrics, counts
 from torch_xlite.runtime.observers import Line, Way
 
 _MAX_SHOWN = 5
@@ -23,7 +25,7 @@ _MAX_SHOWN = 5
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """One flush or fallback."""
+    """One flush or fallback. Ops that have run at once count as a flush with no program."""
 
     line: Line
     way: Way
@@ -33,7 +35,7 @@ class Record:
     seconds: float = 0.0
     """Spent on compiling or loading the program."""
     change: str | None = None
-    """If the program is a new one, how it differs from the nearest earlier one."""
+    """How a new program differs from the nearest earlier one, or why there is no program."""
 
 
 class Report:
@@ -71,6 +73,9 @@ class Report:
         return "\n".join(text) or "No flush and no fallback."
 
     def _details(self, records: list[Record]) -> Iterator[str]:
+        at_once = Counter(r.change for r in records if r.program is None and r.change)
+        for text, count in list(at_once.items())[-_MAX_SHOWN:]:
+            yield f"{text} ({count} times)" if count > 1 else text
         graphs = [graph for graph, _ in self._numbers]
         groups = defaultdict(list)
         for record in records:
@@ -91,6 +96,16 @@ class Report:
     def on_fallback(self, op: str, reason: str) -> None:
         self.records.append(Record(observers.users_line(), Way.FALLBACK, f"{op}, as {reason}"))
 
+    def on_stretch(self, cause: str, stretch: observers.Stretch) -> None:
+        if stretch.new:
+            why = f"{stretch.new} had new shapes or constants"
+        elif stretch.earned:
+            why = f"they have earned {min(stretch.earned, 1):.0%} of their compile"
+        else:
+            why = "a program would save nothing"
+        change = f"{stretch.ops} op{'s' * (stretch.ops > 1)} {Way.INTERPRETED}: {why}"
+        self.records.append(Record(observers.users_line(), Way.INTERPRETED, cause, change=change))
+
     def on_flush(
         self, cause: str, graph: Graph, backend: Backend, way: Way, seconds: float
     ) -> None:
@@ -110,6 +125,13 @@ class Report:
 
 def _ops(graph: Graph) -> tuple[object, ...]:
     return tuple(signature.op for signature in graph.signatures)
+
+
+def reset_metrics() -> None:
+    """Set every count to zero."""
+    for tape in list(tapes.values()):
+        tape.ledger.cut("the counts are reset")  # So that the next op is counted.
+    vars(counts).update(vars(Metrics()))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from torch_xlite import _C
 from torch_xlite.backends import device_count
 from torch_xlite.graph.cuts import backward_started, recomputation_started
 from torch_xlite.graph.dispatch import describe
-from torch_xlite.graph.tape import tapes
+from torch_xlite.graph.tape import Tape, tapes
 from torch_xlite.runtime.process import process
 
 __all__ = [
@@ -15,13 +15,18 @@ __all__ = [
     "recomputation_started",
     "start_device",
     "synchronize",
+    "tape",
 ]
+
+
+def tape(index: int) -> Tape:
+    process.refuse_bad_fork()
+    return tapes[index]
 
 
 def start_device(index: int) -> int:
     """Start the device, and give its capacity in bytes."""
-    process.refuse_bad_fork()
-    return tapes[index].backend.capacity()
+    return tape(index).backend.capacity()
 
 
 def synchronize(index: int) -> None:

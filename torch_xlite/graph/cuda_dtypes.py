@@ -1,7 +1,7 @@
 """Dtypes for which CUDA has a kernel and the CPU has none.
 
 Libraries take every accelerator to have CUDA's kernels. Such a call is made in a wider dtype, and
-its results are cast back, so the probe and the op-by-op tier see only calls that the CPU can run.
+its results are cast back, so the probe and the first tier see only calls that the CPU can run.
 """
 
 import functools
@@ -52,12 +52,18 @@ def find_substitute(call: Call, refusal: Exception) -> Callable[..., Any] | None
     name = form._schema.name.removeprefix("aten::")
     if not (isinstance(refusal, NotImplementedError) or name in _REFUSE_EARLY):
         return None
-    lacking = {d for dtypes, names in _LACKING.items() if name in names.split() for d in dtypes}
-    if not (found := lacking & _dtypes_in(call.arguments)):
+    if not (found := lacked_dtypes(call.op, call.arguments)):
         return None
     if name == "nansum":  # No wider dtype would do.
         return lambda x, *args, **kwargs: x.masked_fill(x.isnan(), 0).sum(*args, **kwargs)
     return functools.partial(call_wider, form, min(found, key=str))
+
+
+def lacked_dtypes(op: schemas.OpOverload, arguments: tuple[Any, ...]) -> set[torch.dtype]:
+    """Those of the call for which only CUDA has this op."""
+    name = schemas.functional(op)._schema.name.removeprefix("aten::")
+    lacking = {d for dtypes, names in _LACKING.items() if name in names.split() for d in dtypes}
+    return lacking & _dtypes_in(arguments)
 
 
 def call_wider(op: schemas.OpOverload, lacking: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:

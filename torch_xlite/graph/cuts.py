@@ -11,20 +11,20 @@ import torch
 from torch.optim import optimizer
 
 from torch_xlite import _C
-from torch_xlite.graph.call import on_device
 from torch_xlite.graph.tape import tapes
+from torch_xlite.ir.calls import on_device
 from torch_xlite.runtime.process import process
 
 
 def backward_started() -> None:
     """Cut where this pass ends, or accumulated batches would all be in memory at once."""
     engine = torch.autograd.Variable._execution_engine
-    engine.queue_callback(lambda: tapes.flush("the backward pass ends"))
+    engine.queue_callback(lambda: tapes.flush("the backward pass ends", joined=True))
 
 
 def recomputation_started() -> None:
     """Cut before a checkpoint is recomputed, or XLA would keep the first result instead."""
-    tapes.flush("a checkpoint is recomputed")
+    tapes.flush("a checkpoint is recomputed", joined=True)
 
 
 def watch_optimizers() -> None:

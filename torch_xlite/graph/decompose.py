@@ -13,10 +13,11 @@ import torch
 from torch._decomp import decomposition_table
 
 from torch_xlite import _C
-from torch_xlite.graph.call import Call, Plan, deliver, map_tensors, targets
+from torch_xlite.graph.call import Call, Plan
 from torch_xlite.graph.fallback import plan_fallback
 from torch_xlite.graph.signatures import Draft, unwrapped
 from torch_xlite.graph.tape import NeedsValues
+from torch_xlite.ir.calls import deliver, map_tensors, targets
 from torch_xlite.ir.layout import Layout
 from torch_xlite.ir.signature import Expansion, Place
 from torch_xlite.lowering import schemas
@@ -55,12 +56,12 @@ def plan_decomposition(
     if draft.has_numbers:
         return each_time  # They are not in the key, so they cannot become constants.
 
-    description, host = draft.description(), schemas.cpu_kernel(call.op)
+    description = draft.description()
     if description in _in_progress.get():
         return plan_fallback(call, "its decomposition needs the op itself", lasting=False)
     token = _in_progress.set((*_in_progress.get(), description))
     try:
-        return draft.plan(description, functools.partial(_expand, draft, run), host=host)
+        return draft.plan(description, functools.partial(_expand, draft, run))
     except NeedsValues:
         return each_time
     except Exception as error:  # The CPU kernel has accepted the call.

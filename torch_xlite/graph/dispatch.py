@@ -7,24 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch._decomp import decomposition_table
 
-from torch_xlite import _C
+from torch_xlite import _C, backends
+from torch_xlite.backends.portable import HostKernel
+from torch_xlite.compiler import tiers
 from torch_xlite.graph import foreach, transfer
-from torch_xlite.graph.call import (
-    Call,
-    Plan,
-    Planner,
-    deliver,
-    dense,
-    map_tensors,
-    on_device,
-    resize_like,
-    tensors,
-)
-from torch_xlite.graph.cuda_dtypes import find_substitute
+from torch_xlite.graph.call import Call, Plan, Planner
+from torch_xlite.graph.cuda_dtypes import find_substitute, lacked_dtypes
 from torch_xlite.graph.decompose import find_decomposition, plan_decomposition
 from torch_xlite.graph.fallback import plan_fallback
 from torch_xlite.graph.probe import probe
 from torch_xlite.graph.signatures import Draft, operands_of
+from torch_xlite.ir.calls import deliver, dense, map_tensors, on_device, resize_like, tensors
 from torch_xlite.ir.signature import Unread
 from torch_xlite.lowering import registry, rules, schemas  # noqa: F401  Registers the rules.
 from torch_xlite.lowering.promotion import Promote, common_dtype
@@ -41,6 +34,7 @@ class Encoding(NamedTuple):
     run_time: bool
     pinned: tuple[float, ...]
     keyed: bool
+    overwritten: bool = False
 
 
 class Op(Planner):
@@ -53,6 +47,19 @@ class Op(Planner):
         self.parameters = [self._encoding(i, a) for i, a in enumerate(op._schema.arguments)]
         # A user's op can be deleted, and another defined under its name.
         self.lasting = op.namespace == "aten" or self.rule is not None
+        self.transfers = op in (aten._local_scalar_dense.default, aten.copy_.default)
+        self.host = HostKernel() if self.transfers else self._host_kernel()
+
+    def has_substitute(self, arguments: tuple[Any, ...]) -> bool:
+        return bool(lacked_dtypes(self.op, arguments))
+
+    def _host_kernel(self) -> HostKernel | None:
+        """An op that would fall back has none, so that it is counted in every tier."""
+        found = None if self.rule else find_decomposition(self.op)
+        if not (self.rule or found) or schemas.returns_view(self.op):
+            return None
+        kernel = backends.host_kernel(self.op, tiers.compiled)
+        return kernel and kernel._replace(reads=bool(found and found[1].reads_values))
 
     def _plan(self, call: Call) -> Plan:
         if self.op is aten._local_scalar_dense.default:
@@ -101,28 +108,12 @@ class Op(Planner):
             if parameter.name
         ]
         bounds = tuple(rule.bounds(*given)) if rule.bounds else ()
-        random, host = rule.asks_for("rng"), self._host(rule, common, draft.outs)
         return draft.plan(
             draft.description(common),
             lambda: functools.partial(rule.apply, self.taken, common, draft.outs),
             bounds,
-            random,
-            host if host or random else schemas.cpu_kernel(self.op),
+            rule.asks_for("rng"),
         )
-
-    def _host(self, rule: Rule, common: Any, outs: tuple[Any, ...]) -> Any:
-        """The rule's `host`, in the in-place or `out=` form if the op is one."""
-        op, host = self.op, rule.host
-        if host is None or not (rule.host_if is None or rule.host_if(common or outs[0].dtype)):
-            return None
-
-        def writing(*args: Any, **kwargs: Any) -> Any:
-            keywords = op._schema.arguments[len(args) :]
-            arguments = (*args, *(kwargs.pop(a.name) if a.is_out else None for a in keywords))
-            returns = deliver(op, arguments, schemas.as_returns(op, host(*args, **kwargs)))
-            return returns[0] if len(returns) == 1 else returns
-
-        return host if op in registry.rules else writing
 
     def _strangers(self, call: Call) -> list[int]:
         """The arguments to move to the call's device first. Raises for those that may not move."""
@@ -154,7 +145,9 @@ class Op(Planner):
             pinned += (declared.default_value,)
         # A 0-d source of a copy is uploaded like any other, so that it compiles nothing.
         run_time = role not in (Role.CONSTANT, Role.SPEC) and self.op is not aten.copy_.default
-        return Encoding(written, run_time, pinned, role is Role.KEYED)
+        return Encoding(
+            written, run_time, pinned, role is Role.KEYED, written and role is Role.SPEC
+        )
 
 
 def describe(name: str, overload: str) -> Planner:

@@ -10,22 +10,22 @@ import gc
 import operator
 import time
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch.autograd import profiler
 
 from torch_xlite import _C
 from torch_xlite.backends.portable import Backend, Outcome
 from torch_xlite.backends.program import Program
-from torch_xlite.compiler import tiers
+from torch_xlite.compiler import stages, tiers
 from torch_xlite.compiler.cache import programs
-from torch_xlite.compiler.tiers import Part
+from torch_xlite.compiler.ledger import Ledger
 from torch_xlite.graph.failures import Failures, lost_to
 from torch_xlite.graph.pending import Pending, independent, slots_of
 from torch_xlite.graph.run import Run
 from torch_xlite.graph.store import Store
 from torch_xlite.lowering.checks import Failure, OpFailed
-from torch_xlite.runtime import modes, observers
+from torch_xlite.runtime import interruptions, modes, observers
 from torch_xlite.runtime.metrics import counts
 from torch_xlite.runtime.observers import Way
 from torch_xlite.runtime.workers import Job, Worker
@@ -39,9 +39,17 @@ BRIEF = 0.5
 """The same for a program that the caller would wait for. Ctrl-C waits for it too."""
 
 
+class Part(NamedTuple):
+    """Some consecutive entries."""
+
+    length: int
+    op_by_op: bool = False
+
+
 class Executor:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, ledger: Ledger) -> None:
         self.store, self.pending, self.failures = Store(backend), Pending(), Failures()
+        self.ledger = ledger
         self.worker = Worker(f"xlite:{backend.index}")
         self.in_flight: Run | None = None
         self.compiles = True
@@ -63,15 +71,21 @@ class Executor:
                 break
             elif (run := self._compiling) is None:
                 self._prepare(cause, awaited)
+                if interruptions.are_waiting():
+                    yield lambda: None
             elif not run.job.done:
                 yield functools.partial(observers.await_compile, run.job, len(run.entries))
             elif programs.take_garbage():
                 yield gc.collect
             else:
                 self._compiled(run, cause, awaited)
-        if idle and self.in_flight is self._compiling is None:
-            dead = self._unneeded(0)
-            self._bury(dead)
+        if idle:
+            self.collect()
+
+    def collect(self) -> None:
+        """Free the slots of deleted tensors, if nothing is running."""
+        if self.in_flight is self._compiling is None:
+            self._bury(self._unneeded(0))
 
     def settle(self, run: Run) -> Steps[None]:
         """See a run end, and put its results in their slots."""
@@ -83,7 +97,9 @@ class Executor:
         if run.job.error is not None:
             self._recover(run, run.job.error)
             return
-        outputs, failed = run.job.value
+        outputs, failed, stopped = run.job.value
+        if stopped:
+            self.pending.put_back(run.stop_after(*stopped))
         self.store.update(run.outputs, outputs, run.program.specs)
         self._end(run, {run.places[entry]: failure for entry, failure in failed.items()})
 
@@ -92,35 +108,61 @@ class Executor:
         store, pending = self.store, self.pending
         if (backend := store.backend.successor()) is not store.backend:
             store.move_to(backend)
-        length, changing = self._parts.pop(0) if self._parts else Part(len(pending.entries))
+        length, op_by_op = self._parts.pop(0) if self._parts else Part(len(pending.entries))
         entries = pending.entries[:length]
         if len(set(map(operator.itemgetter(3), entries))) > 1:
             del entries[independent(entries) :]
         places = range(pending.taken, pending.taken + len(entries))
         failed = {p - places[0]: f for p, f in self._failed.items() if p in places}
+        if store.hosts:
+            self.ledger.note_moves(store.to_arrays(slots_of(entries)))
         parts = entries, pending.taken, self._unneeded(len(entries)), store, self.failures, failed
         run = Run(*parts)
-        program = tiers.loaded(run.graph, backend)
+        program = programs.get(backend, run.graph) if run.places else Program((), (), ())
         if program is None and store.restore_dtypes(run.graph, run.slots):
             run = Run(*parts)
-            program = tiers.loaded(run.graph, backend)
+            program = programs.get(backend, run.graph)
         if program is not None:
+            self.ledger.note_hit(run.graph, program)
             self._launch(run, program, cause, awaited)
-            return
-
-        run.seconds, forced = -time.perf_counter(), bool(modes.strict) or not backend.interprets
-        found = tiers.choose(run.graph, backend, forced, changing or not self.compiles)
-        if isinstance(found, list):
-            self._parts[:0] = found
-        elif found is None:
-            run.way, run.job = Way.COMPILED, Job(lambda: tiers.compiled(run.graph, backend))
+        elif (
+            modes.strict
+            or not backend.interprets
+            or (self.compiles and not op_by_op and self.ledger.pays(run.graph, backend))
+        ):
+            run.seconds, run.job = -time.perf_counter(), Job(functools.partial(_get, run, backend))
             self._compiling = run
             self.worker.submit(run.job)
         else:
-            run.way = Way.INTERPRETED if found.interpreted else Way.LOADED
-            # A part that changes is as expected, and no cause for a warning.
-            run.seconds = 0.0 if changing else run.seconds + time.perf_counter()
-            self._launch(run, found, cause, awaited)
+            with observers.span("interpret"):
+                _C.call_cleanly(functools.partial(self._replay, run))
+            counts.interpreted += 1
+            for listener in observers.listeners:
+                listener.on_flush(cause, run.graph, backend, Way.INTERPRETED, 0.0)
+
+    def _replay(self, run: Run) -> None:
+        """Run the entries one by one, in place, until a signal's handler is due."""
+        store, failures = self.store, self.failures
+        store.to_hosts(run.slots)
+        last_use = {slot: place for place, entry in enumerate(run.entries) for slot in entry[1]}
+        for place, entry in enumerate(run.entries):
+            failure = self._failed.pop(run.first + place, None)
+            if not (failure or (failures and not failures.copy().follow([entry], {}))):
+                try:
+                    store.backend.interpret(entry, store.hosts, tiers.compiled)
+                except OpFailed as error:
+                    failure = error.failure
+            if failure or failures:
+                failures.follow([entry], {0: failure} if failure else {})
+            for slot in entry[1]:
+                if last_use[slot] == place and slot in run.dead:
+                    store.hosts.pop(slot, None)
+            if interruptions.are_waiting() and place + 1 < len(run.entries):
+                self.pending.take(place + 1)
+                self._parts.insert(0, Part(len(run.entries) - place - 1, op_by_op=True))
+                return
+        self.pending.take(len(run.entries))
+        self._bury(run.dead)
 
     def _compiled(self, run: Run, cause: str, awaited: bool) -> None:
         self._compiling = None
@@ -134,14 +176,13 @@ class Executor:
         store, backend = self.store, self.store.backend
         run.program, run.outputs = program, [run.slots[number] for number in program.outputs]
         arrays = [store.arrays[run.slots[number]] for number in program.inputs]
-        runs = program.executable is not None or program.interpreted
-        early = runs and backend.wants_dead_arrays(program)
+        early = any(map(backend.wants_dead_arrays, program.executables))
         dead = store.drop(run.dead - run.numbers.keys()) if early else []
         run.job = Job(functools.partial(_execute, backend, run, arrays, dead))
         if profiler._is_profiler_enabled:
-            with observers.span("interpret" if program.interpreted else "run"):
+            with observers.span("run"):
                 run.job.run()
-        elif program.executable is None or program.seconds < (BRIEF if awaited else QUICK):
+        elif not program.executables or program.seconds < (BRIEF if awaited else QUICK):
             run.job.run()
         else:
             self.worker.submit(run.job)
@@ -149,12 +190,9 @@ class Executor:
         self.in_flight = run
         for slot in store.indices.keys() & run.outputs if store.indices else ():
             del store.indices[slot]
-        if program.interpreted:
-            counts.interpreted += 1
-        elif runs:
-            counts.executions += 1
-            if program.library_calls:
-                counts.library_calls.update(program.library_calls)
+        counts.executions += len(program.executables)
+        if program.library_calls:
+            counts.library_calls.update(program.library_calls)
         for listener in observers.listeners if run.places else ():
             listener.on_flush(cause, run.graph, backend, run.way, run.seconds)
         if run.seconds and not modes.strict:  # This raises if warnings are errors.
@@ -187,7 +225,7 @@ class Executor:
             failure = getattr(error, "failure", None)
             failure = failure or lost_to(error, f"run {run.graph.signatures[0].op}")
             self._failed[run.first + run.places[entry]] = failure
-            self._parts.insert(0, Part(length, run.way is Way.INTERPRETED))
+            self._parts.insert(0, Part(length))
         else:
             half = run.places[len(run.places) // 2]
             self._parts[:0] = Part(half), Part(length - half)
@@ -204,13 +242,16 @@ class Executor:
             self.failures.forget(slots)
 
 
+def _get(run: Run, backend: Backend) -> Program:
+    before = counts.compiles, counts.disk_cache_hits
+    program = tiers.compiled(run.graph, backend)
+    loaded = counts.compiles == before[0] and counts.disk_cache_hits > before[1]
+    run.way = Way.LOADED if loaded else Way.COMPILED
+    return program
+
+
 def _execute(backend: Backend, run: Run, arrays: list[Any], dead: list[Any]) -> Outcome:
-    program, start = run.program, time.perf_counter()
-    if program.interpreted:
-        dead.clear()
-        return backend.interpret(run.graph, program, arrays, run.words, tiers.compiled)
-    if program.executable is None:
-        return Outcome((), {})
-    outcome = backend.execute(program, program.arguments(arrays, run.words, backend.put), dead)
-    program.seconds = time.perf_counter() - start
+    start = time.perf_counter()
+    outcome = stages.execute(backend, run.program, arrays, run.words, dead)
+    run.program.seconds = time.perf_counter() - start
     return outcome

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from torch_xlite.graph.call import Call, Plan, deliver, map_tensors, targets, tensors
+from torch_xlite.graph.call import Call, Plan
 from torch_xlite.graph.host import stand_ins, without_repeats
 from torch_xlite.graph.tape import tapes
+from torch_xlite.ir.calls import deliver, map_tensors, targets, tensors
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.schemas import OpOverload
 from torch_xlite.runtime import modes, observers
@@ -28,7 +29,7 @@ def _fall_back(
             raise NotImplementedError(f"{op} needs the CPU, as {reason}")
     if modes.strict:
         raise NotImplementedError(f"{op} would run on the CPU, which strict() forbids: {reason}")
-    if any(r.alias_info and not r.alias_info.is_write for r in op._schema.returns):
+    if schemas.returns_view(op):
         raise NotImplementedError(f"{op} returns a view, which the CPU cannot give xlite")
 
     name = str(schemas.functional(op))

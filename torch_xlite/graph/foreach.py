@@ -13,10 +13,12 @@ from typing import Any
 import torch
 
 from torch_xlite import _C
-from torch_xlite.graph.call import Call, Plan, Planner, dense, on_device, tensors
+from torch_xlite.backends.portable import HostKernel
+from torch_xlite.graph.call import Call, Plan, Planner
 from torch_xlite.graph.host import span
 from torch_xlite.graph.probe import probe
 from torch_xlite.graph.signatures import Draft, operands_of
+from torch_xlite.ir.calls import dense, on_device, tensors
 from torch_xlite.ir.layout import Layout
 from torch_xlite.lowering import registry, schemas
 from torch_xlite.lowering.promotion import common_dtype
@@ -64,7 +66,7 @@ class Foreach(Planner):
 
     def __init__(self, op: OpOverload, element: Any) -> None:
         super().__init__(op)
-        self.element = element
+        self.element, self.host = element, HostKernel()
         self.places = _places(op, element.op) or []
         self.taken = [element.taken[place] for place in self.places]
         self.parameters = [element.parameters[place] for place in self.places]
@@ -92,7 +94,7 @@ class Foreach(Planner):
             each = zip(commons, outs, self._split(arguments), strict=True)
             return ([rule.apply(taken, dtype, (out,), a, None)[0] for dtype, out, a in each],)
 
-        return draft.plan(draft.description(commons), lambda: apply, host=self.op)
+        return draft.plan(draft.description(commons), lambda: apply)
 
     def _split(self, arguments: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
         """The arguments of each element's call."""

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from torch_xlite.graph.call import resize_like
 from torch_xlite.graph.cuda_dtypes import call_wider
+from torch_xlite.ir.calls import resize_like
 from torch_xlite.lowering.schemas import OpOverload
 
 _KINDS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")

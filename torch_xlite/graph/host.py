@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torch_xlite import _C
-from torch_xlite.graph.call import map_tensors, on_device, targets, tensors
+from torch_xlite.ir.calls import map_tensors, on_device, targets, tensors
 from torch_xlite.lowering.schemas import OpOverload
 from torch_xlite.runtime.host import CPU, strided
 

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from torch_xlite import _C
-from torch_xlite.graph.call import Call, map_tensors, on_device, targets, tensors
+from torch_xlite.graph.call import Call
 from torch_xlite.graph.host import span
 from torch_xlite.ir import trees
+from torch_xlite.ir.calls import map_tensors, on_device, targets, tensors
 from torch_xlite.ir.layout import Layout
 from torch_xlite.lowering import schemas
 from torch_xlite.runtime.host import CPU, strided

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from torch_xlite.graph import miniature
-from torch_xlite.graph.call import Call, on_device, tensors
+from torch_xlite.graph.call import Call
 from torch_xlite.graph.host import stand_ins, without_repeats
 from torch_xlite.ir import trees
+from torch_xlite.ir.calls import on_device, tensors
 from torch_xlite.lowering import schemas
 from torch_xlite.runtime.process import is_out_of_memory
 

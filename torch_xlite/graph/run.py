@@ -54,6 +54,15 @@ class Run:
         self.outputs: list[int] = []
         """The slots that it writes, once it is launched."""
 
+    def stop_after(self, count: int, program: Program) -> list[Entry]:
+        """Become the run of that many of the graph's entries, and give the rest."""
+        end = self.places[count] if count < len(self.places) else len(self.entries)
+        self.entries, rest = self.entries[:end], self.entries[end:]
+        self.failed = {place: failure for place, failure in self.failed.items() if place < end}
+        self.dead = self.dead.difference(slots_of(rest))
+        self.program, self.outputs = program, [self.slots[number] for number in program.outputs]
+        return rest
+
     def may_fail(self, caller: int) -> bool:
         """Whether it could have an error for this thread."""
         risky = self.troubled or bool(self.program.checks)

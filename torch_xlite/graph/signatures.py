@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from torch_xlite import _C
-from torch_xlite.graph.call import Call, Plan, dense, map_tensors, on_device, targets, tensors
+from torch_xlite.graph.call import Call, Plan
 from torch_xlite.ir import trees
+from torch_xlite.ir.calls import dense, map_tensors, on_device, targets, tensors
 from torch_xlite.ir.layout import Layout
 from torch_xlite.ir.signature import Expansion, Number, Operand, Signature, Unread, flags
 from torch_xlite.lowering import schemas
@@ -65,7 +66,6 @@ class Draft:
         make_rule: Callable[[], Callable[..., tuple[Any, ...]] | Expansion],
         bounds: tuple[Bounds, ...] = (),
         random: bool = False,
-        host: Callable[..., Any] | None = None,
     ) -> Plan:
         """The plan that records this call, with the signature that an equal call already has."""
         call = self.call
@@ -73,7 +73,7 @@ class Draft:
         if signature is None:
             counts = self.slots, self.words + 2 * random
             parts = call.op, self.arguments, self.destinations, make_rule()
-            signature = Signature(description, *parts, *counts, bounds, random, self.on_host, host)
+            signature = Signature(description, *parts, *counts, bounds, random, self.on_host)
             signature = _signatures.setdefault(description, signature)
 
         if not signature.written and trees.leaves(self.destinations, Operand):

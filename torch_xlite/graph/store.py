@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import torch
 
 from torch_xlite.backends.portable import Backend
 from torch_xlite.ir.graph import Graph, Stored
@@ -28,13 +29,15 @@ def _stored_as(spec: Spec, shared: bool = False) -> Stored:
 
 
 class Store:
-    """A slot that is missing here was never written."""
+    """A slot that is on the tape and missing here was never written."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.arrays: dict[int, jax.Array] = {}
         self.stored: dict[int, Stored] = {}
         self.indices: dict[int, HostIndices] = {}
+        self.hosts: dict[int, torch.Tensor] = {}
+        """The slots that have no array, but a CPU tensor. The C++ kernel adds to these."""
 
     def put(self, slot: int, array: jax.Array, shared: bool = False) -> None:
         self.arrays[slot] = array
@@ -47,17 +50,34 @@ class Store:
     def upload(self, slot: int, host: np.ndarray) -> None:
         """Replace the slot's value by `host`, which nobody may write to again."""
         self.indices.pop(slot, None)
+        self.hosts.pop(slot, None)
         self.put(slot, self.backend.put(host))
-        if host.dtype.kind in "iu" and host.itemsize >= 4:
+        if host.dtype.kind in "iu" and host.itemsize >= 4 and host.size:
             self.indices[slot] = HostIndices(host, int(host.min()), int(host.max()))
 
     def drop(self, slots: set[int]) -> list[jax.Array]:
         """Forget these slots, and give those of their arrays that nothing else holds."""
+        for slot in self.hosts.keys() & slots if self.hosts else ():
+            del self.hosts[slot]
         present = self.arrays.keys() & slots
         for slot in self.indices.keys() & present:
             del self.indices[slot]
         dropped = zip(map(self.arrays.pop, present), map(self.stored.pop, present))
         return [array for array, stored in dropped if not stored.shared]
+
+    def to_arrays(self, slots: Iterable[int]) -> int:
+        """Gives the number that were not arrays yet."""
+        for slot in (moved := self.hosts.keys() & slots):
+            value = self.backend.from_host(self.hosts[slot])
+            self.upload(slot, value) if isinstance(value, np.ndarray) else self.put(slot, value)
+            self.hosts.pop(slot, None)
+        return len(moved)
+
+    def to_hosts(self, slots: Iterable[int]) -> None:
+        for slot in self.arrays.keys() & slots:
+            self.hosts[slot] = self.backend.to_host(self.arrays[slot], self.stored[slot].shared)
+            del self.arrays[slot], self.stored[slot]
+            self.indices.pop(slot, None)
 
     def move_to(self, backend: Backend) -> None:
         self.arrays = {slot: backend.from_jax(array) for slot, array in self.arrays.items()}

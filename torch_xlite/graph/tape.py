@@ -1,6 +1,7 @@
 """Each device's tape: the ops that were called and have not yet run.
 
-Only a flush changes a slot that a pending op touches. One lock covers recording and flushing.
+Only a flush changes a slot that a pending op touches. One lock covers recording and flushing. The
+C++ kernel puts an op's slots on the tape before it records the op, and `lend` takes them off.
 
 Ctrl-C, a signal handler or a finalizer can come at any moment, and the last two may use the device.
 Recording is one append. Every other change of state is made within `_drive`, which holds them back,
@@ -12,13 +13,14 @@ from __future__ import annotations  # Or each call would evaluate those of its i
 import atexit
 import contextlib
 import dataclasses
+import functools
 import os
 import signal
 import sys
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -26,6 +28,7 @@ import numpy as np
 
 from torch_xlite import _C, backends
 from torch_xlite.backends.portable import Backend
+from torch_xlite.compiler.ledger import AT_ONCE, Ledger
 from torch_xlite.graph.executor import Executor, Steps
 from torch_xlite.graph.pending import slots_of
 from torch_xlite.ir.layout import read_host
@@ -34,9 +37,11 @@ from torch_xlite.runtime import interruptions, modes
 from torch_xlite.runtime.process import process
 
 # Past this many ops the tape is cut at the next place that repeats, and at twice as many anywhere.
-MAX_OPS = 2048
+MAX_OPS = 8192
 # Uploads stay in memory while a pending op needs them.
 MAX_UPLOADED_BYTES = 1 << 28
+
+_READ = "a value is read on the host"
 
 T = TypeVar("T")
 
@@ -56,7 +61,8 @@ class Capture:
 class Tape:
     def __init__(self, backend: Backend) -> None:
         self.lock: Any = threading.RLock()
-        self.executor = Executor(backend)
+        self.ledger = Ledger(backend.index, self.flush)
+        self.executor = Executor(backend, self.ledger)
         self.store, self.pending = self.executor.store, self.executor.pending
         self.entries = self.pending.entries
         """Where ops are recorded: the pending ones, or those of a capture."""
@@ -78,7 +84,10 @@ class Tape:
                 return
             cut = self.capture is None and (modes.blocking or self._is_full(signature))
         if cut:
-            self.synchronize() if modes.blocking else self.flush("the tape is full")
+            if modes.blocking:
+                self.synchronize()
+            else:
+                self.flush("the tape is full")
 
     def record_checked(
         self, signature: Signature, slots: tuple[int, ...], words: bytes, caller: int
@@ -89,6 +98,8 @@ class Tape:
                 if isinstance(bounds.indices, Number):
                     continue
                 slot = slots[bounds.indices.position]
+                if slot in self.store.hosts and self.capture is None:
+                    interruptions.held(functools.partial(self.store.to_arrays, [slot]))
                 if (known := self.store.indices.get(slot)) is None:
                     continue
                 layout, word = bounds.indices.layout, bounds.indices.word
@@ -104,14 +115,54 @@ class Tape:
 
     def flush(self, cause: str) -> None:
         """Start the pending ops once the program before has ended. `explain()` shows the cause."""
-        self._drive(self._flush(cause, awaited=False))
+        if self.entries:
+            self._drive(self._flush(cause, awaited=False))
 
     def synchronize(self) -> None:
         """Run the pending ops and wait for them."""
+        self.ledger.cut("the host waits for the device")
         self._drive(self._flush("the host waits for the device", awaited=True))
+
+    def note_read(self) -> None:
+        """The host reads a slot that is off the tape."""
+        self.ledger.cut(_READ)
+        executor = self.executor
+        if executor.failures.debts or (executor.in_flight and executor.in_flight.job.done):
+            self.check(tuple)
+
+    def lend(self, slots: dict[int, Any]) -> bool:
+        """Give slots to the first tier, by their handles in C++. False if one must stay."""
+        executor, store = self.executor, self.store
+
+        def steps() -> Steps[bool]:
+            yield from self._catch_up(slots, self.pending.touches, AT_ONCE)
+            while (run := executor.in_flight) and not run.numbers.keys().isdisjoint(slots):
+                yield from executor.settle(run)
+            troubled = executor.failures and executor.failures.concern(slots)
+            if troubled or any(map(self.pending.touches, slots)):
+                return False
+            executor.collect()
+            self.ledger.note_moves(len(slots) + 2)  # The call costs as much as two.
+            store.to_hosts(slots)
+            for slot, handle in slots.items():
+                if not _C.receive(handle, memory := store.hosts.pop(slot, None)):
+                    store.hosts |= {} if memory is None else {slot: memory}
+                    return False
+            return True
+
+        return self._drive(steps())
 
     def read(self, slot: int) -> np.ndarray | None:
         """The slot's value, read-only, or None if it was never written."""
+        self.ledger.cut(_READ)
+        with self.lock:  # Most reads change nothing, and need hold nothing back.
+            busy = self.entries or self.executor.in_flight or self.executor.failures
+            if not (busy or self.capture) and (found := self.store.arrays.get(slot)) is not None:
+                try:
+                    return self.backend.get(found)
+                except RuntimeError:
+                    if not found.is_deleted():  # Or a signal's handler has just run a program.
+                        raise
 
         def steps() -> Steps[np.ndarray | None]:
             array = yield from self._value(slot)
@@ -135,6 +186,8 @@ class Tape:
 
     def check(self, slots: Callable[[], Iterable[int]]) -> None:
         """Raise this thread's errors among the ops that have started, or that of a lost slot."""
+        if not (self.executor.in_flight or self.executor.failures):
+            return
 
         def steps() -> Steps[None]:
             if (run := self.executor.in_flight) and run.may_fail(_C.caller()):
@@ -230,19 +283,36 @@ class Tape:
         yield from self.executor.flush(cause, awaited)
         yield from self._report()
 
+    def _catch_up(
+        self, slots: Collection[int], awaits: Callable[[int], bool], cause: str
+    ) -> Steps[None]:
+        """Run the ops for which a slot `awaits`, and raise this thread's errors."""
+        executor, caller, end = self.executor, _C.caller(), self.pending.end
+        while True:
+            run = executor.in_flight
+            if run and (run.may_fail(caller) or not set(slots).isdisjoint(run.outputs)):
+                yield from executor.settle(run)
+            elif self.pending.taken < end and any(map(awaits, slots)):
+                yield from executor.flush(cause, awaited=True)
+            elif caller in executor.failures.debts:
+                yield from self._report()
+            else:
+                return
+
     def _value(self, slot: int) -> Steps[jax.Array | None]:
         """The slot's array, which the next flush may donate."""
-        executor, cause = self.executor, "a value is read on the host"
-        if (run := executor.in_flight) and (slot in run.outputs or run.may_fail(_C.caller())):
-            yield from executor.settle(run)
-        if slot not in self.store.arrays or self.pending.mutates(slot):
-            yield from executor.flush(cause, awaited=True)
-        yield from self._report()
-        while (run := executor.in_flight) and slot in run.outputs:  # Another thread's.
-            yield from executor.settle(run)
+        executor, store = self.executor, self.store
+
+        def awaits(slot: int) -> bool:
+            has_value = slot in store.arrays or slot in store.hosts
+            return not has_value or self.pending.mutates(slot)
+
+        yield from self._catch_up((slot,), awaits, _READ)
         if slot in executor.failures.lost:
             raise executor.failures.meet(slot)
-        return self.store.arrays.get(slot)
+        if slot in store.hosts:
+            store.to_arrays((slot,))
+        return store.arrays.get(slot)
 
     def _report(self) -> Steps[None]:
         """Raise this thread's first error, once its pending ops have failed along with that op."""
@@ -289,12 +359,14 @@ class Tapes(dict[int, Tape]):
 
         return interruptions.held(start)
 
-    def flush(self, cause: str) -> None:
+    def flush(self, cause: str, joined: bool = False) -> None:
+        """Cut every tape. `Ledger.cut` explains `joined`."""
         for tape in list(self.values()):
-            if tape.entries:
-                tape.flush(cause)
+            tape.ledger.cut(cause, joined)
+            tape.flush(cause)
 
     def forbid(self) -> None:
+        _C.forget_tapes()
         for tape in self.values():
             tape.lock = _Forbidden()
 

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 
 from torch_xlite import _C
-from torch_xlite.graph.call import Call, Plan, on_device
+from torch_xlite.graph.call import Call, Plan
 from torch_xlite.graph.host import view_like
 from torch_xlite.graph.tape import tapes
+from torch_xlite.ir.calls import on_device
 from torch_xlite.ir.layout import Layout, read_host, stored_spec
+from torch_xlite.runtime.dtypes import storage_dtype
 from torch_xlite.runtime.host import CPU, storage_over
 
 
@@ -29,10 +31,14 @@ def plan_item(call: Call) -> Plan:
     if call.arguments[0].numel() == 0 or layout.dtype == torch.complex32:
         return Plan(lambda arguments: (torch.ops.aten._local_scalar_dense(arguments[0].cpu()),))
 
+    dtype = storage_dtype(layout.dtype)
+
     def item(arguments: tuple[torch.Tensor]) -> tuple[Any]:
         value = read(_C.slot(arguments[0]))
         if value is None:
             return (np.zeros(*layout.spec).item(),)
+        if value.size == 1 and value.dtype == dtype:
+            return (value.item(),)
         return (read_host(value, layout, int(arguments[0].storage_offset())).item(),)
 
     return Plan(item)
@@ -51,7 +57,7 @@ def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
     private = torch.empty_like(target, device=CPU).copy_(source)
     if target.numel() and not _try_upload(target, private):
         fresh = torch.empty_like(target)
-        _try_upload(fresh, private)
+        _C.on_tape([fresh], lambda: _try_upload(fresh, private))
         target.copy_(fresh)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_xlite.graph.call import on_device
+from torch_xlite.ir.calls import on_device
 
 
 def install() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils import dlpack
 
-from torch_xlite.graph.call import on_device
+from torch_xlite.ir.calls import on_device
 
 _REFUSAL = (
     "An xlite tensor has no memory to share through DLPack. Export `tensor.cpu()`, or use "

@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from torch_xlite import _compat
-from torch_xlite.graph.call import on_device, tensors
 from torch_xlite.integrations.imports import after_import
+from torch_xlite.ir.calls import on_device, tensors
 
 
 def install() -> None:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from torch_xlite import device as xlite
-from torch_xlite.graph.call import on_device
 from torch_xlite.integrations.imports import after_import
+from torch_xlite.ir.calls import on_device
 
 
 def install() -> None:

@@ -95,8 +95,6 @@ class Signature:
     """Whether the last two words are a seed and an offset."""
     call: tuple[Any, ...] = ()
     """As `arguments`, but with those that the rule does not take."""
-    host: Callable[..., Any] | None = None
-    """Computes the op from CPU tensors, if anything does."""
     flags: tuple[Any, ...] = dataclasses.field(default_factory=flags)
     """As they were at the call."""
 

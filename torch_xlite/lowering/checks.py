@@ -78,6 +78,12 @@ class Bounds(NamedTuple):
     def require(self, indices: Array) -> None:
         require(self._allows(indices), self.message, self.error, indices)
 
+    def holds_on_host(self) -> bool:
+        """For indices that are a CPU tensor, or a number."""
+        indices = np.asarray(self.indices)
+        indices = indices[(*(slice(None if stride else 1) for stride in indices.strides), ...)]
+        return indices.size == 0 or self.low <= indices.min() <= indices.max() < self.high
+
     def check(self, indices: np.ndarray) -> None:
         refused = indices[~self._allows(indices)]
         if refused.size:

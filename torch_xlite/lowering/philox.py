@@ -131,10 +131,15 @@ def up_to(words: Words, last: Array) -> Array:
     return carry
 
 
+def keep_limit(p: Any) -> Any:
+    """What a word is below with this probability, which is in float64."""
+    return p * 2.0**32 - 0.5
+
+
 @functools.partial(jax.jit, static_argnames="shape")
 def keep_mask(rng: Stream, shape: tuple[int, ...], p: Any) -> Array:
     """Booleans that are true with probability `p`, a number or an array that broadcasts."""
-    limit = jnp.asarray(p, np.float64) * 2.0**32 - 0.5
+    limit = keep_limit(jnp.asarray(p, np.float64))
     if limit.ndim:
         return draw(rng, shape, lambda words: words[0].astype(np.uint32)) < limit
     return draw(rng, shape, lambda words: words[0] < jnp.ceil(limit).astype(np.uint64))

@@ -87,10 +87,10 @@ class Rule:
     """Takes the op and its arguments as CPU tensors, where calling it would cost too much or fail.
     Returns tensors on any device that are laid out as the results, or raises as the op would."""
     host: Callable[..., Any] | None = None
-    """Takes the op's arguments as CPU tensors, and a random op's `rng` too. For
-    tapes that run op by op, where the op has no CPU kernel that gives the rule's answer."""
+    """Takes the op's arguments as CPU tensors, and checks them. For the first tier, where the op
+    has no CPU kernel that gives the rule's answer."""
     host_if: Callable[[np.dtype], bool] | None = None
-    """Whether `host` is needed, given the common dtype or else that of the first result."""
+    """Whether `host` is needed, given the dtype of any one argument."""
     when: Callable[..., bool] | None = None
     """Takes the op's inputs as torch tensors. If false, the op is treated as having no rule."""
 

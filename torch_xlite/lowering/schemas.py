@@ -1,12 +1,13 @@
 """What PyTorch's schemas say of an op, and what they hide."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 OpOverload = torch._ops.OpOverload
+Caller = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 # Arguments that these ops write, though their schemas do not say so.
 HIDDEN_WRITES = {
@@ -30,6 +31,10 @@ def skips_writes(op: OpOverload, values: Sequence[Any]) -> bool:
     return "running_mean" in named and named.get("training") is False
 
 
+def returns_view(op: OpOverload) -> bool:
+    return any(r.alias_info and not r.alias_info.is_write for r in op._schema.returns)
+
+
 def may_be_on_host(argument: torch.Argument) -> bool:
     """Whether the argument may hold CPU tensors, as on CUDA: lists of indices, and lengths."""
     return str(argument.type) == "List[Optional[Tensor]]" or argument.name.endswith("_lengths")
@@ -50,11 +55,8 @@ def cpu_kernel(op: OpOverload) -> OpOverload | None:
 
 def split(op: OpOverload, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     """One value for each of the schema's arguments, as positional and keyword arguments."""
-    pairs = list(zip(op._schema.arguments, values, strict=True))
-    return (
-        [value for argument, value in pairs if not argument.kwarg_only],
-        {argument.name: value for argument, value in pairs if argument.kwarg_only},
-    )
+    positional, keywords, _ = _convention(op)
+    return list(values[:positional]), dict(zip(keywords, values[positional:], strict=True))
 
 
 def without_outs(op: OpOverload, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
@@ -65,13 +67,33 @@ def without_outs(op: OpOverload, values: Sequence[Any]) -> tuple[tuple[Any, ...]
 
 def call(op: OpOverload, values: Sequence[Any], function: Any = None) -> tuple[Any, ...]:
     """Call the op, or a function in its place, and give one value for each of its returns."""
-    args, kwargs = split(op, values)
-    return as_returns(op, (function or op)(*args, **kwargs))
+    return caller(op, function)(values)
+
+
+def caller(op: OpOverload, function: Any = None) -> Caller:
+    """As `call`, for many calls."""
+    positional, keywords, returns = _convention(op)
+
+    def call(values: Sequence[Any]) -> tuple[Any, ...]:
+        named = dict(zip(keywords, values[positional:], strict=True))
+        return _as_tuple((function or op)(*values[:positional], **named), returns)
+
+    return call
 
 
 def as_returns(op: OpOverload, result: Any) -> tuple[Any, ...]:
-    count = len(op._schema.returns)
+    return _as_tuple(result, _convention(op)[2])
+
+
+def _as_tuple(result: Any, count: int) -> tuple[Any, ...]:
     return (result,) if count == 1 else tuple(result) if count else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _convention(op: OpOverload) -> tuple[int, tuple[str, ...], int]:
+    """The number of positional arguments, the names of the others, and the number of returns."""
+    keywords = tuple(argument.name for argument in op._schema.arguments if argument.kwarg_only)
+    return len(op._schema.arguments) - len(keywords), keywords, len(op._schema.returns)
 
 
 def variants(op: OpOverload) -> Iterator[OpOverload]:

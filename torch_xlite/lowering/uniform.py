@@ -1,9 +1,10 @@
 """Elementwise ops on CPU tensors, with one answer wherever an element lies.
 
 ATen has a loop for whole vectors and another for the elements left over. For these ops the two
-disagree, on the sign of a zero or on a complex overflow. Tapes that run op by op use these instead.
+disagree, on the sign of a zero or on a complex overflow. The first tier uses these instead.
 """
 
+import cmath
 from collections.abc import Callable
 from typing import Any
 
@@ -29,12 +30,19 @@ def complex_neg(z: Tensor) -> Tensor:
     return torch.complex(-z.real, -z.imag)
 
 
+def _is_finite(z: Tensor) -> bool:
+    return z.dtype != torch.complex32 and cmath.isfinite(z.sum().item())
+
+
 def complex_mul(z: Tensor, w: Any) -> Tensor:
-    dtype = torch.result_type(z, w)
+    product = z * w
+    if _is_finite(product):
+        return product
+    dtype = product.dtype
     wide = torch.promote_types(dtype, torch.complex64)
     z, w = z.to(wide), torch.as_tensor(w, dtype=wide)
     real, imag = z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real
-    return torch.complex(real, imag).to(dtype)
+    return product.copy_(torch.complex(real, imag))
 
 
 def complex_pow(z: Tensor, exponent: Any) -> Tensor:

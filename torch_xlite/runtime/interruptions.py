@@ -8,7 +8,6 @@ import _signal  # type: ignore[import-not-found]  # `signal` takes 1 µs to wrap
 import contextlib
 import gc
 import os
-import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -100,13 +99,9 @@ def held(function: Callable[[], T]) -> T:
         return function()
 
 
-def allow_ctrl_c() -> None:
-    """From code that is held and can be abandoned here: raise KeyboardInterrupt if one is due."""
-    hold = _Hold.current
-    for arrival in hold.arrived if hold and _on_main_thread() else ():
-        if hold and hold.handlers[arrival[0]] is signal.default_int_handler:
-            hold.arrived.remove(arrival)
-            raise KeyboardInterrupt
+def are_waiting() -> bool:
+    """From code that is held: whether a signal's handler is due."""
+    return bool(_Hold.current and _Hold.current.arrived and _on_main_thread())
 
 
 def _on_main_thread() -> bool:

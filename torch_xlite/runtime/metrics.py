@@ -16,7 +16,7 @@ class Metrics:
     executions: int = 0
     """XLA programs run."""
     interpreted: int = 0
-    """Tapes run op by op."""
+    """Stretches of ops that ran in the first tier, op by op."""
     fallbacks: Counter[str] = dataclasses.field(default_factory=Counter)
     """Calls that used a CPU kernel, by op name."""
     library_calls: Counter[str] = dataclasses.field(default_factory=Counter)
@@ -29,8 +29,3 @@ counts = Metrics()
 def metrics() -> Metrics:
     """Return a snapshot of the counts. Pending ops stay pending."""
     return copy.deepcopy(counts)
-
-
-def reset_metrics() -> None:
-    """Set every count to zero."""
-    vars(counts).update(vars(Metrics()))

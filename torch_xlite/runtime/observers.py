@@ -1,5 +1,6 @@
 """Tells whoever is watching what the backend does: explain(), the profiler and the user."""
 
+import dataclasses
 import enum
 import functools
 import sys
@@ -32,6 +33,17 @@ class Way(enum.StrEnum):
     FALLBACK = "run on the CPU"
 
 
+@dataclasses.dataclass(slots=True)
+class Stretch:
+    """Ops in a row that have run at once."""
+
+    ops: int = 0
+    new: int = 0
+    """How many had shapes or constants that were never seen before."""
+    earned: float = 0.0
+    """The share of their compile that a program would have saved so far."""
+
+
 class Line(NamedTuple):
     file: str
     number: int
@@ -61,7 +73,7 @@ def await_compile(job: Job[Any], ops: int) -> None:
 class Repeats:
     """Warns, once for each slow way, when one line has taken it too often."""
 
-    LIMITS = {Way.COMPILED: 16, Way.INTERPRETED: 128, Way.FALLBACK: 128}
+    LIMITS = {Way.COMPILED: 16, Way.FALLBACK: 128}
     MAX_LINES = 4096
 
     def __init__(self) -> None:

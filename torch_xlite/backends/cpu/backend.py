@@ -16,15 +16,16 @@ import torch
 from jax import Array
 from jax.extend import core
 
-from torch_xlite import _C, _compat
+from torch_xlite import _compat
 from torch_xlite.backends import portable
-from torch_xlite.backends.cpu import denormals, interpreter, library
+from torch_xlite.backends.cpu import denormals, host_kernels, host_memory, interpreter, library
 from torch_xlite.backends.cpu.buffers import Buffers, Pool
 from torch_xlite.backends.cpu.kernels import kernels
 from torch_xlite.backends.cpu.restate import LIBRARY_FORMS, restate
-from torch_xlite.backends.portable import Backend, Lowering, Outcome
+from torch_xlite.backends.portable import Backend, Compile, HostKernel, Lowering, Outcome
 from torch_xlite.backends.program import Program
-from torch_xlite.ir.graph import Graph
+from torch_xlite.ir.signature import Entry
+from torch_xlite.lowering.schemas import OpOverload
 from torch_xlite.runtime import environment
 
 
@@ -90,8 +91,7 @@ class CpuBackend(Backend):
         return Lowering(final.lower(), options)
 
     def wants_dead_arrays(self, program: Program) -> bool:
-        interpreted = program.interpreted
-        return interpreted or bool(program.buffers.blanks) or super().wants_dead_arrays(program)
+        return bool(program.buffers.blanks) or super().wants_dead_arrays(program)
 
     def execute(self, program: Program, arguments: list[Array], dead: list[Array]) -> Outcome:
         buffers = program.buffers
@@ -99,18 +99,29 @@ class CpuBackend(Backend):
             arguments += self.pool.take(buffers, dead)
         dead.clear()
         self.pool.ensure_room(program.new_bytes)
-        results = program.executable.execute(arguments)
+        results = _compat.execute(program.executable, arguments, program.handlers)
         outcome = self._outcome(program, results)
         if buffers.spares:
             self.pool.give_back(buffers, results)
         return outcome
 
-    def interpret(
-        self, graph: Graph, program: Program, arrays: list[Array], words: bytes, compile_op: Any
-    ) -> Outcome:
-        run = functools.partial(interpreter.run, self, graph, program, arrays, words, compile_op)
-        hosts: list[np.ndarray] = _C.call_cleanly(run)
-        return Outcome(list(map(self.put, hosts)), {})
+    def to_host(self, array: Array, shared: bool) -> torch.Tensor:
+        return host_memory.borrow(self, array, shared)
+
+    def from_host(self, tensor: torch.Tensor) -> Array | np.ndarray:
+        return host_memory.give_back(self, tensor)
+
+    def interpret(self, entry: Entry, hosts: dict[int, torch.Tensor], compile_op: Compile) -> None:
+        kernel = self.host_kernel(entry[0].op, compile_op)
+        interpreter.run(self, kernel, entry, hosts, compile_op)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def host_kernel(op: OpOverload, compile_op: Compile) -> HostKernel | None:
+        def run_alone(index: int, entry: Entry, hosts: dict[int, torch.Tensor]) -> None:
+            interpreter.call_xla(CpuBackend.of(index), entry, hosts, compile_op)
+
+        return host_kernels.find(op, run_alone)
 
 
 @functools.cache

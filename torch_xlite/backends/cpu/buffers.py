@@ -25,6 +25,9 @@ MIN_BLANK = 1 << 20
 MIN_CHECKED = 1 << 25
 """A program that needs this much memory is slow enough for room to be made for it first."""
 
+RESERVE = 1 << 26
+"""What it must leave for the compiler, which aborts the process if it gets no memory."""
+
 _TARGET = "xlite_nothing"
 
 jax.ffi.register_ffi_target(_TARGET, _C.NOTHING_HANDLER, platform="cpu")
@@ -87,10 +90,10 @@ class Pool:
         """
         if nbytes >= MIN_CHECKED:
             try:
-                np.empty(nbytes, np.uint8)
+                np.empty(nbytes + RESERVE, np.uint8)
             except MemoryError:
                 self.clear()
-                np.empty(nbytes, np.uint8)
+                np.empty(nbytes + RESERVE, np.uint8)
 
     def _blank(self, spec: Spec) -> Array:
         return self._backend.put(np.broadcast_to(np.zeros((), spec.dtype), spec.shape))

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from jax import Array
 
@@ -16,8 +14,6 @@ from torch_xlite.lowering.schemas import OpOverload
 from torch_xlite.runtime.dtypes import Spec
 
 aten = torch.ops.aten
-
-_CHUNK = 1 << 17
 
 
 def _infer_dropout(
@@ -33,23 +29,7 @@ def _infer_dropout(
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
-@jax.jit
-def _keep_chunk(rng: Stream, p: float) -> Array:
-    return philox.keep_mask(rng, (_CHUNK,), 1 - p)
-
-
-def _dropout_on_host(x: torch.Tensor, p: float, train: bool | None, *, rng: Stream) -> Any:
-    """The same mask from draws of one size, so that a new shape compiles nothing."""
-    if train is False:
-        return aten.native_dropout(x, p, train)
-    starts = np.arange(0, x.numel(), _CHUNK, dtype=np.uint64) + rng.offset
-    chunks = [_keep_chunk(rng._replace(offset=start), p) for start in starts]
-    mask = torch.from_numpy(np.concatenate(chunks))[: x.numel()].view(x.shape)
-    return aten.native_dropout_backward(x, mask, 0.0 if p == 1 else 1 / (1 - p)), mask
-
-
-@lowers(aten.native_dropout.out, infer=_infer_dropout)
-@lowers(aten.native_dropout.default, infer=_infer_dropout, host=_dropout_on_host)
+@lowers(aten.native_dropout.default, aten.native_dropout.out, infer=_infer_dropout)
 def native_dropout(x: Array, p: Raw, train: bool | None, *, rng: Stream) -> tuple[Array, Array]:
     if train is False:
         return x, jnp.ones(x.shape, bool)

@@ -17,11 +17,12 @@ from jax import Array, lax
 from torch_xlite.lowering import philox
 from torch_xlite.lowering.registry import Stream, lowers
 from torch_xlite.lowering.schemas import OpOverload
+from torch_xlite.runtime.dtypes import Spec
 
 aten = torch.ops.aten
 
 LARGEST_SORTED = 4096
-_ROUNDS = 8
+ROUNDS = 8
 
 
 def _infer(op: OpOverload, n: int, **options: Any) -> torch.Tensor:
@@ -47,20 +48,39 @@ def randperm(n: int, *, rng: Stream) -> Array:
     return _by_sorting(rng, n) if n <= LARGEST_SORTED else _by_bijection(rng, n)
 
 
+def sort_keys(x: Spec, *, rng: Stream) -> Array:
+    high, low, *_ = philox.blocks(rng, x.shape)
+    return high << 32 | low
+
+
 def _by_sorting(rng: Stream, n: int) -> Array:
-    high, low, *_ = philox.blocks(rng, (n,))
-    return lax.sort_key_val(high << 32 | low, lax.iota(np.int32, n))[1]
+    keys = sort_keys(Spec((n,), np.dtype(np.uint64)), rng=rng)
+    return lax.sort_key_val(keys, lax.iota(np.int32, n))[1]
+
+
+def _grid(n: int) -> tuple[int, int]:
+    columns = 1 << n.bit_length() // 2
+    return -(-n // columns), columns
+
+
+def bijection_on_host(words: np.ndarray, n: int) -> np.ndarray:
+    """As `_by_bijection`, from the first word of each of the keys' elements."""
+    (rows, columns), keys = _grid(n), words.astype(np.uint32).reshape(ROUNDS, 2)
+    cells = _feistel(keys, rows, columns, range(ROUNDS), np.arange(rows * columns, dtype=np.uint32))
+    order = cells[:n].copy()
+    while (beyond := np.flatnonzero(order >= n)).size:
+        order[beyond] = cells[order[beyond]]
+    return order
 
 
 def _by_bijection(rng: Stream, n: int) -> Array:
-    columns = 1 << n.bit_length() // 2
-    rows = -(-n // columns)
-    keys = lax.optimization_barrier(philox.blocks(rng, (_ROUNDS, 2))[0].astype(np.uint32))
+    rows, columns = _grid(n)
+    keys = lax.optimization_barrier(philox.blocks(rng, (ROUNDS, 2))[0].astype(np.uint32))
     rounds = functools.partial(_feistel, keys, rows, columns)
     numbers = functools.partial(jnp.arange, dtype=np.uint32 if n < 2**31 else np.uint64)
 
     # In one kernel, the chain of steps is too long for a CPU to overlap with the next element's.
-    first, second = range(_ROUNDS // 2), range(_ROUNDS // 2, _ROUNDS)
+    first, second = range(ROUNDS // 2), range(ROUNDS // 2, ROUNDS)
     halfway = lax.optimization_barrier(rounds(first, numbers(rows * columns).reshape(rows, -1)))
     cells = lax.optimization_barrier(rounds(second, halfway)).ravel()
     if cells.size == n:
@@ -72,22 +92,24 @@ def _by_bijection(rng: Stream, n: int) -> Array:
         return jnp.where(ends < n, ends, jnp.take(ends, ends - n, mode="clip"))
 
     ends = lax.fori_loop(0, (cells.size - n).bit_length(), leap, cells[n:])
-    places = rounds(reversed(range(_ROUNDS)), n + numbers(cells.size - n), undo=True)
+    places = rounds(reversed(range(ROUNDS)), n + numbers(cells.size - n), undo=True)
     return cells.at[places].set(ends, unique_indices=True)[:n]
 
 
 def _feistel(
-    keys: Array, rows: int, columns: int, rounds: Iterable[int], cells: Array, undo: bool = False
-) -> Array:
+    keys: Any, rows: int, columns: int, rounds: Iterable[int], cells: Any, undo: bool = False
+) -> Any:
     """Where these rounds take the numbered cells. They rotate each row and each column in turn.
 
     With xor in place of rotations, every permutation would be even.
     """
 
+    minimum = cells.__array_namespace__().minimum
+
     def rotated(x: Array, size: int, fraction: Array) -> Array:
         step = (fraction.astype(np.uint64) * size >> 32).astype(np.uint32)
         x += size - step if undo else step
-        return jnp.minimum(x, x - size)  # Modulo, since a negative difference wraps around.
+        return minimum(x, x - size)  # Modulo, since a negative difference wraps around.
 
     row, column = (part.astype(np.uint32) for part in divmod(cells, columns))
     for index in rounds:

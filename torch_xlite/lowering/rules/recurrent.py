@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import torch
-from jax import Array, lax
+from jax import Array
 
+from torch_xlite.lowering import either
 from torch_xlite.lowering.promotion import Promote
 from torch_xlite.lowering.registry import Raw, lowers
 from torch_xlite.lowering.rules.recurrent_cells import CELLS, biased
@@ -86,10 +86,12 @@ def _derivatives(*arguments: Any) -> Any:
 def _where(running: Array | None, new: Any, old: Any) -> Any:
     if running is None:
         return new
-    return jax.tree.map(functools.partial(jnp.where, running[:, None]), new, old)
+    return jax.tree.map(functools.partial(either.where, running[:, None]), new, old)
 
 
-@lowers(xlite.recurrence, promote=Promote.WIDEN, infer=lambda _, *arguments: _results(*arguments))
+@either.lowers_both(
+    xlite.recurrence, promote=Promote.WIDEN, infer=lambda _, *arguments: _results(*arguments)
+)
 def recurrence(
     kind: str, reverse: bool, has_bias: bool, mask: Raw | None, inputs: Sequence[Array], saves: bool
 ) -> tuple[list[Array], list[Array]]:
@@ -107,11 +109,13 @@ def recurrence(
 
     sequence = _rows(layer.x) @ layer.w_ih.T
     sequence = sequence.reshape(*layer.x.shape[:2], len(layer.w_ih))
-    last, (output, *saved) = lax.scan(step, (layer.h, layer.c), (sequence, mask), reverse=reverse)
+    last, (output, *saved) = either.scan(
+        step, (layer.h, layer.c), (sequence, mask), reverse=reverse
+    )
     return [output, *_present(last)], saved
 
 
-@lowers(
+@either.lowers_both(
     xlite.recurrence_backward,
     promote=Promote.WIDEN,
     infer=lambda _, *arguments: _gradients(*arguments),
@@ -142,11 +146,13 @@ def recurrence_backward(
 
     last = grads[1], None if layer.c is None else grads[2]
     steps = grads[0], tuple(saved[1 : 1 + cell.saved]), mask
-    first, (gates, dh) = lax.scan(step, last, steps, reverse=not reverse)
+    first, (gates, dh) = either.scan(step, last, steps, reverse=not reverse)
     from_input, from_hidden = _rows(gates[0]), _rows(gates[-1])
     x, hidden = _rows(layer.x), _rows(saved[0])
     if len(gates) == 1:  # One product reads the gates once.
-        w_ih, w_hh = jnp.split(from_input.T @ jnp.concatenate([x, hidden], 1), [x.shape[1]], 1)
+        w_ih, w_hh = either.split(
+            from_input.T @ either.concatenate([x, hidden], 1), [x.shape[1]], 1
+        )
     else:
         w_ih, w_hh = from_input.T @ x, from_hidden.T @ hidden
     gradients = Layer(
@@ -163,7 +169,7 @@ def recurrence_backward(
 
 
 def _rows(sequence: Array) -> Array:
-    return lax.collapse(sequence, 0, 2)
+    return sequence.reshape(sequence.shape[0] * sequence.shape[1], sequence.shape[2])
 
 
 @lowers(

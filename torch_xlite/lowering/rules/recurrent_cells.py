@@ -7,14 +7,11 @@ bypasses both: an LSTM's cell state, or a GRU's hidden state. Its backward takes
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import torch
 from jax import Array
 
-from torch_xlite.lowering import candidates
+from torch_xlite.lowering import candidates, either
 from torch_xlite.lowering.promotion import Promote
-from torch_xlite.lowering.registry import lowers
 
 aten = torch.ops.aten
 
@@ -38,10 +35,12 @@ def activated(gates: Arrays) -> Arrays:
 
 
 def _lstm(from_input: Array, from_hidden: Array, before: Array) -> tuple[Array, Array, Arrays]:
-    i, f, g, o = jnp.split(from_input + from_hidden, 4, -1)
-    i, f, g, o = activated((jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o)))
+    i, f, g, o = either.split(from_input + from_hidden, 4, -1)
+    i, f, g, o = activated(
+        (either.sigmoid(i), either.sigmoid(f), either.tanh(g), either.sigmoid(o))
+    )
     after = f * before + i * g
-    squashed = jnp.tanh(after)
+    squashed = either.tanh(after)
     return o * squashed, after, (i, f, g, o, before, squashed)
 
 
@@ -49,14 +48,14 @@ def _lstm_backward(dh: Array, dc: Array, saved: Arrays) -> tuple[Array, Array, A
     i, f, g, o, before, squashed = saved
     dc = dc + dh * o * (1 - squashed * squashed)
     di, df, dg = dc * g * i * (1 - i), dc * before * f * (1 - f), dc * i * (1 - g * g)
-    gates = jnp.concatenate([di, df, dg, dh * squashed * o * (1 - o)], -1)
+    gates = either.concatenate([di, df, dg, dh * squashed * o * (1 - o)], -1)
     return gates, gates, dc * f
 
 
 def _gru(from_input: Array, from_hidden: Array, before: Array) -> tuple[Array, None, Arrays]:
-    (xr, xz, xn), (hr, hz, hn) = jnp.split(from_input, 3, -1), jnp.split(from_hidden, 3, -1)
-    r, z = activated((jax.nn.sigmoid(xr + hr), jax.nn.sigmoid(xz + hz)))
-    n = jnp.tanh(xn + r * hn)
+    (xr, xz, xn), (hr, hz, hn) = either.split(from_input, 3, -1), either.split(from_hidden, 3, -1)
+    r, z = activated((either.sigmoid(xr + hr), either.sigmoid(xz + hz)))
+    n = either.tanh(xn + r * hn)
     return n + z * (before - n), None, (r, z, n, before, hn)
 
 
@@ -64,7 +63,7 @@ def _gru_backward(dh: Array, _: None, saved: Arrays) -> tuple[Array, Array, Arra
     r, z, n, before, hn = saved
     dn = dh * (1 - z) * (1 - n * n)
     dr, dz = dn * hn * r * (1 - r), dh * (before - n) * z * (1 - z)
-    return jnp.concatenate([dr, dz, dn], -1), jnp.concatenate([dr, dz, dn * r], -1), dh * z
+    return either.concatenate([dr, dz, dn], -1), either.concatenate([dr, dz, dn * r], -1), dh * z
 
 
 def _elman(activation: Callable[[Array], Array], chain: Callable[[Array, Array], Array]) -> Cell:
@@ -82,8 +81,8 @@ def _elman(activation: Callable[[Array], Array], chain: Callable[[Array, Array],
 CELLS = {
     "lstm": Cell(4, 6, _lstm, _lstm_backward),
     "gru": Cell(3, 5, _gru, _gru_backward),
-    "rnn_tanh": _elman(jnp.tanh, lambda dh, h: dh * (1 - h * h)),
-    "rnn_relu": _elman(jax.nn.relu, lambda dh, h: jnp.where(h <= 0, 0, dh)),
+    "rnn_tanh": _elman(either.tanh, lambda dh, h: dh * (1 - h * h)),
+    "rnn_relu": _elman(either.relu, lambda dh, h: either.where(h <= 0, 0, dh)),
 }
 
 
@@ -95,7 +94,11 @@ def biased(gates: Array, bias: Array | None) -> Array:
 
 
 def _widened(state: torch.Tensor, times: int) -> torch.Tensor:
-    return torch.empty(len(state), times * state.shape[1], dtype=state.dtype, device="meta")
+    return state.new_empty(len(state), times * state.shape[1])
+
+
+def _bias(gates: torch.Tensor, has_bias: bool) -> torch.Tensor | None:
+    return gates.new_empty(gates.shape[1]) if has_bias else None
 
 
 def _infer_step(op: Any, from_input: Any, from_hidden: Any, state: Any, *biases: Any) -> Any:
@@ -105,45 +108,49 @@ def _infer_step(op: Any, from_input: Any, from_hidden: Any, state: Any, *biases:
     for tensor, shape in expected:
         if tensor is not None and tensor.shape != shape:
             raise RuntimeError(f"{op} expected size {list(shape)}, but got {list(tensor.shape)}")
-    state = state.to("meta", torch.promote_types(state.dtype, from_hidden.dtype))
+    state = state.to(torch.promote_types(state.dtype, from_hidden.dtype))
     return [_widened(state, times) for times in ((1, 1, 4) if lstm else (1, 5))]
 
 
 def _infer_lstm_backward(_: Any, dh: Any, dc: Any, before: Any, after: Any, *rest: Any) -> Any:
     gates, has_bias = _widened(after, 4), rest[1]
-    return gates, _widened(after, 1), gates.sum(0) if has_bias else None
+    return gates, _widened(after, 1), _bias(gates, has_bias)
 
 
 def _infer_gru_backward(_: Any, dh: Any, workspace: Any, has_bias: bool) -> Any:
     gates = _widened(dh, 3)
-    return gates, gates, _widened(dh, 1), *[gates.sum(0) if has_bias else None] * 2
+    return gates, gates, _widened(dh, 1), *[_bias(gates, has_bias)] * 2
 
 
-@lowers(aten._thnn_fused_lstm_cell, promote=Promote.COMMON, infer=_infer_step)
+@either.lowers_both(aten._thnn_fused_lstm_cell, promote=Promote.COMMON, infer=_infer_step)
 def lstm_cell(x: Array, h: Array, c: Array, x_bias: Array | None, h_bias: Array | None) -> Arrays:
     h, c, saved = _lstm(biased(x, x_bias), biased(h, h_bias), c)
-    return h, c, jnp.concatenate(saved[:4], -1)
+    return h, c, either.concatenate(saved[:4], -1)
 
 
-@lowers(aten._thnn_fused_lstm_cell_backward_impl, promote=Promote.WIDEN, infer=_infer_lstm_backward)
+@either.lowers_both(
+    aten._thnn_fused_lstm_cell_backward_impl, promote=Promote.WIDEN, infer=_infer_lstm_backward
+)
 def lstm_cell_backward(
     dh: Array | None, dc: Array | None, before: Array, after: Array, workspace: Array, _: bool
 ) -> Arrays:
-    dh, dc = (jnp.zeros_like(after) if grad is None else grad for grad in (dh, dc))
-    saved = (*jnp.split(workspace, 4, -1), before, jnp.tanh(after))
+    dh, dc = (either.zeros_like(after) if grad is None else grad for grad in (dh, dc))
+    saved = (*either.split(workspace, 4, -1), before, either.tanh(after))
     gates, _gates, dc = _lstm_backward(dh, dc, saved)
     return gates, dc, gates.sum(0)
 
 
-@lowers(aten._thnn_fused_gru_cell, promote=Promote.COMMON, infer=_infer_step)
+@either.lowers_both(aten._thnn_fused_gru_cell, promote=Promote.COMMON, infer=_infer_step)
 def gru_cell(
     x: Array, h: Array, before: Array, x_bias: Array | None, h_bias: Array | None
 ) -> Arrays:
     h, _, saved = _gru(biased(x, x_bias), biased(h, h_bias), before)
-    return h, jnp.concatenate(saved, -1)
+    return h, either.concatenate(saved, -1)
 
 
-@lowers(aten._thnn_fused_gru_cell_backward, promote=Promote.WIDEN, infer=_infer_gru_backward)
+@either.lowers_both(
+    aten._thnn_fused_gru_cell_backward, promote=Promote.WIDEN, infer=_infer_gru_backward
+)
 def gru_cell_backward(dh: Array, workspace: Array, _: bool) -> Arrays:
-    dx, dh, before = _gru_backward(dh, None, tuple(jnp.split(workspace, 5, -1)))
+    dx, dh, before = _gru_backward(dh, None, tuple(either.split(workspace, 5, -1)))
     return dx, dh, before, dx.sum(0), dh.sum(0)

@@ -1,0 +1,79 @@
+"""Matrix products in the first tier, by a faster kernel than ATen would choose.
+
+MKL takes a slow path on processors that are not Intel's: it leaves out AVX-512, and gives a product
+of few rows one thread. ATen's own loops for half types are up to a hundred times slower than a
+product in float32. A call that is not plainly sound goes to ATen, for its error.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_xlite.backends.portable import HostKernel
+from torch_xlite.lowering import schemas
+from torch_xlite.lowering.schemas import OpOverload
+
+aten, mkldnn = torch.ops.aten, torch.ops.mkldnn
+
+MIN_BYTES = 1 << 19
+"""Below this, oneDNN's cost for each call outweighs its gain."""
+MIN_HALF_BYTES = 1 << 12
+FEW_ROWS = 8
+
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+
+
+def find(op: OpOverload) -> HostKernel | None:
+    if op not in _PRODUCTS or not torch.backends.mkldnn.is_available():
+        return None
+    halves = slow_halves()
+    dtypes = halves + (torch.float32,) * (has_slow_mkl() and op in _PRODUCTS[:2])
+    least: Any = {dtype: MIN_HALF_BYTES if dtype in halves else MIN_BYTES for dtype in dtypes}
+    function = functools.partial(_product, schemas.caller(op), least)
+    return HostKernel(function, least) if least else None
+
+
+@functools.cache
+def slow_halves() -> tuple[torch.dtype, ...]:
+    """The half types for which the processor has no products."""
+    bfloat16, float16 = mkldnn._is_mkldnn_bf16_supported(), mkldnn._is_mkldnn_fp16_supported()
+    return (torch.bfloat16,) * (not bfloat16) + (torch.float16,) * (not float16)
+
+
+@functools.cache
+def has_slow_mkl() -> bool:
+    return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+@functools.cache
+def has_wide_vectors() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _product(
+    plain: schemas.Caller, least: Any, arguments: tuple[Any, ...], _: Any
+) -> tuple[Tensor, ...]:
+    bias, a, b, *factors = (None, *arguments) if len(arguments) == 2 else arguments
+    dtype = a.dtype
+    same = dtype == b.dtype and (bias is None or bias.dtype == dtype)
+    if not (
+        same and a.ndim == b.ndim >= 2 and max(a.nbytes, b.nbytes) >= least.get(dtype, 1 << 62)
+    ):
+        return plain(arguments)
+    rows = a.shape[-2]
+    if dtype != torch.float32:
+        # ATen is quick at a few dot products for each column, and then a cast would be most of it.
+        if b.stride(-2) == 1 and rows < (4 if b.numel() < 1 << 23 else 20):
+            return plain(arguments)
+        return (plain([x.float() if torch.is_tensor(x) else x for x in arguments])[0].to(dtype),)
+    fits = a.ndim == 2 and a.shape[1] == len(b) and a.numel() > 0 < b.numel()
+    simple = bias is None or (bias.shape == b.shape[1:] and factors == [1, 1])
+    dense = b.is_contiguous() or b.t().is_contiguous()
+    marked = a.is_neg() or b.is_neg() or (bias is not None and bias.is_neg())
+    if fits and simple and dense and not marked and (rows <= FEW_ROWS or has_wide_vectors()):
+        bias = None if bias is None else bias.contiguous()
+        return (mkldnn._linear_pointwise.default(a, b.t(), bias, "none", [], ""),)
+    return plain(arguments)

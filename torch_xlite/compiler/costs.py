@@ -1,0 +1,44 @@
+"""Estimates, in seconds on two cores of a current server, of what compiling costs and saves."""
+
+from torch_xlite.compiler import blocks
+from torch_xlite.ir.graph import Graph
+
+PRICE_OF_PROGRAM, PRICE_OF_TENSOR = 0.05, 4e-3
+"""Of compiling a program, and each tensor that its ops write."""
+SAVED_BY_TENSOR, SAVED_BY_BYTE = 1.5e-6, 1.5e-10
+"""What a program saves on each tensor that an op writes, and on each of its bytes."""
+FLUSH, MOVE = 6e-5, 2e-5
+"""What a flush adds, and each tensor that changes its tier."""
+MISS, REPLAY = 2e-4, 1e-5
+"""What a tape adds that runs op by op after all, and each of its ops."""
+
+
+def written(graph: Graph) -> tuple[int, int]:
+    """The number of tensors that its ops write, and their bytes."""
+    sizes = [o.layout.spec.nbytes for signature in graph.signatures for o in signature.written]
+    return len(sizes), sum(sizes)
+
+
+def saving(tensors: int, nbytes: int) -> float:
+    return SAVED_BY_TENSOR * tensors + SAVED_BY_BYTE * nbytes
+
+
+def price(tensors: float, programs: int = 1) -> float:
+    return PRICE_OF_PROGRAM * programs + PRICE_OF_TENSOR * tensors
+
+
+def price_of_graph(graph: Graph) -> float:
+    return price(written(graph)[0])
+
+
+def price_of_keys(tapes: list[list[int]], tensors: int) -> float:
+    """Of tapes with these keys, which write that many tensors in all."""
+    distinct = set(map(tuple, tapes))
+    lengths = [(blocks.compiled_length(keys), len(keys)) for keys in distinct]
+    programs = sum(1 if compiled == whole else 3 for compiled, whole in lengths)
+    share = sum(compiled for compiled, _ in lengths) / sum(map(len, tapes))
+    return price(tensors * share, programs)
+
+
+def of_replay(graph: Graph) -> float:
+    return MISS + REPLAY * len(graph.signatures)

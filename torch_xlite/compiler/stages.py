@@ -1,0 +1,52 @@
+"""Runs a program, which may be a row of others."""
+
+from typing import Any
+
+from jax import Array
+
+from torch_xlite.backends.portable import Backend, Outcome
+from torch_xlite.backends.program import Program
+from torch_xlite.lowering.checks import Failure
+from torch_xlite.runtime.dtypes import Spec
+
+
+def execute(
+    backend: Backend, program: Program, arrays: list[Array], words: bytes, dead: list[Any]
+) -> Outcome:
+    if program.stages:
+        return _in_stages(backend, program, arrays, words, dead)
+    if program.executable is None:
+        return Outcome((), {})
+    return backend.execute(program, program.arguments(arrays, words, backend.put), dead)
+
+
+def _in_stages(
+    backend: Backend, program: Program, arrays: list[Array], words: bytes, dead: list[Any]
+) -> Outcome:
+    """It stops after a stage with a failure, since no later one knows what depends on that."""
+    values = dict(zip(program.inputs, arrays))
+    made: dict[int, Spec] = {}
+
+    def stopped(count: int, failures: dict[int, Failure]) -> Outcome:
+        so_far = Program((), tuple(made), tuple(made.values()))
+        return Outcome([values[slot] for slot in made], failures, (count, so_far))
+
+    for inner, inputs, outputs, ended, entries, span in program.stages:
+        given = list(map(values.__getitem__, inputs))
+        try:
+            results, failures, _ = execute(backend, inner, given, words[span], dead)
+        except Exception:
+            if entries.start == 0 or len(_unless_donated(given)) < len(given):
+                raise
+            return stopped(entries.start, {})  # It will then raise as the first of a program.
+        values.update(zip(outputs, results))
+        made.update(zip(outputs, inner.specs))
+        dead += _unless_donated([values.pop(slot) for slot in ended if made.pop(slot, None)])
+        del given, results
+        if failures:
+            return stopped(entries.stop, {entries[at]: each for at, each in failures.items()})
+    return Outcome([values[slot] for slot in program.outputs], {})
+
+
+def _unless_donated(arrays: list[Array]) -> list[Array]:
+    return [array for array in arrays if not array.is_deleted()]
