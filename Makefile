@@ -7,7 +7,7 @@ PORTABLE := XLITE_BACKEND=portable $(RUN) -m pytest -q -n auto tests/conformance
 	tests/test_random_computations.py tests/test_random_programs.py tests/test_rounding.py
 CSRC := $(wildcard csrc/*)
 
-.PHONY: build demo test test-portable test-slow test-sanitized conformance bench lint format clean
+.PHONY: build demo test test-portable test-slow test-sanitized conformance bench bench-jobs lint format clean
 
 build: $(VENV)/.built
 
@@ -36,7 +36,7 @@ test-slow: build
 # The core's tests, on a second build of the extension under ASan and UBSan.
 SANITIZED := build/sanitized
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
-SANITIZED_TESTS ?= $(patsubst %,tests/test_%.py,tape errors tensors views device_api threads)
+SANITIZED_TESTS ?= $(patsubst %,tests/test_%.py,tape errors tensors views device_api threads tiers)
 test-sanitized: $(VENV)/.installed
 	XLITE_BUILD_FLAGS="-O0 -g1 $(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
 		$(RUN) setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
@@ -58,6 +58,11 @@ bench: build
 	-$(RUN) benchmarks/overhead.py
 	-$(RUN) benchmarks/single_ops.py
 	$(RUN) benchmarks/steps.py $(BENCH)
+
+bench-jobs: build
+	$(RUN) -m pip install --quiet -r requirements-dev.txt -r benchmarks/requirements.txt
+	-$(RUN) benchmarks/scaling.py
+	$(RUN) benchmarks/jobs.py $(BENCH)
 
 lint: build
 	$(RUN) -m ruff check .

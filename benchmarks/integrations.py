@@ -141,5 +141,6 @@ PARTS = {"compile": compiling, "checkpoints": checkpoints, "jax": with_jax, "exp
 PARTS["transformers"] = pretrained
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or PARTS:
-        (PARTS | {"ddp": ddp})[part]()
+    with torch.xlite.strict():  # So that the calls are steady from the second on.
+        for part in sys.argv[1:] or PARTS:
+            (PARTS | {"ddp": ddp})[part]()

@@ -13,8 +13,8 @@ import tempfile
 import models
 import torch
 import torch.nn.functional as F
+from timing import peak_mib
 from torch.utils.checkpoint import checkpoint
-from worker import peak_mib
 
 import torch_xlite  # noqa: F401
 
@@ -43,7 +43,7 @@ def main() -> None:
     print("| Peak, MiB | Eager | xlite, cold | xlite, warm |\n|---|---|---|---|")
     for way in WAYS:
         with tempfile.TemporaryDirectory() as cache:
-            environment = os.environ | {"XLITE_CACHE_DIR": cache}
+            environment = os.environ | {"XLITE_CACHE_DIR": cache, "XLITE_STRICT": "1"}
             peaks = [
                 int(
                     subprocess.check_output(

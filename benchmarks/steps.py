@@ -37,6 +37,7 @@ class Worker(contextlib.AbstractContextManager):
             "XLITE_CACHE_DIR": f"{caches}/xlite-{'-'.join(case)}",
             # Shared, so that Inductor builds its headers once and not for each workload.
             "TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor",
+            "XLITE_STRICT": "1",  # So that the first step is already the steady one's program.
             "PJRT_DEVICE": "CPU",
             "TPU_SKIP_MDS_QUERY": "1",  # Or PyTorch/XLA may query a cloud metadata address.
         }

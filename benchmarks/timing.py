@@ -1,9 +1,16 @@
 """Timing on a noisy machine: take turns, and compare only within one run."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
+
+
+def peak_mib() -> float:
+    """Of this process alone. `getrusage` would start from its parent's."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def burst(step: Callable[[], Any], seconds: float) -> list[float]:

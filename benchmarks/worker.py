@@ -3,12 +3,11 @@
 import importlib
 import json
 import os
-import resource
 import sys
 import time
 
 import torch
-from timing import burst
+from timing import burst, peak_mib
 from workloads import WORKLOADS, Setting
 
 # The module that registers the backend, and its device.
@@ -18,10 +17,6 @@ BACKENDS = {
     "xlite": ("torch_xlite", "xlite"),
     "torch_xla": ("torch_xla", "xla"),
 }
-
-
-def peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def main(backend: str, name: str, size: str, dtype: str, peer_device: str) -> None:

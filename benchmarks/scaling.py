@@ -1,0 +1,99 @@
+"""Costs that should not grow: compiles with repetition, and small writes with the tensor's size.
+
+Each compile is timed under strict() in a new process with no cache. It exits with 1 over a target.
+"""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from timing import compare, peak_mib
+from torch import nn
+
+import torch_xlite  # noqa: F401
+
+MOST_GROWTH, MOST_MIB = 1.5, 300
+
+
+def layers(count: int) -> Callable[[], object]:
+    """A training step of a transformer of width 64."""
+    layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, count).to("xlite"), torch.randn(8, 32, 64).to("xlite")
+    return lambda: model(x).square().mean().backward()
+
+
+def steps(count: int) -> Callable[[], object]:
+    """Sweeps of a stencil on a 20x20 grid."""
+    grid = torch.rand(20, 20).to("xlite")
+
+    def sweep() -> None:
+        for _ in range(count):
+            around = grid[:-2, 1:-1] + grid[2:, 1:-1] + grid[1:-1, :-2] + grid[1:-1, 2:]
+            grid[1:-1, 1:-1] = around / 4
+
+    return sweep
+
+
+def parameters(count: int) -> Callable[[], object]:
+    """A step of Adam."""
+    weights = [nn.Parameter(torch.randn(16).to("xlite")) for _ in range(count)]
+    for weight in weights:
+        weight.grad = torch.randn(16).to("xlite")
+    return torch.optim.Adam(weights).step
+
+
+def first_run(make: Callable[[int], Callable[[], object]], count: int) -> tuple[float, float]:
+    """Its seconds, and the MiB that it adds to the process's peak."""
+    with torch.xlite.strict():
+        torch.ones(2, device="xlite").sum().item()
+        run = make(count)
+        before, start = peak_mib(), time.perf_counter()
+        run()
+        torch.xlite.synchronize()
+    return time.perf_counter() - start, peak_mib() - before
+
+
+def compiles() -> bool:
+    os.environ["XLITE_CACHE_DIR"], met = "", True
+    for make, *counts in [(layers, 4, 48), (steps, 20, 1000), (parameters, 20, 1000)]:
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            (few, _), (many, memory) = (pool.apply(first_run, (make, count)) for count in counts)
+        print(
+            f"{counts[1]} {make.__name__} against {counts[0]}: {many:.2f} s against {few:.2f}, "
+            f"{many / few:.2f} times, in {memory:.0f} MiB",
+            flush=True,
+        )
+        met &= many <= MOST_GROWTH * few and memory <= MOST_MIB
+    return met
+
+
+def write(table: torch.Tensor, row: torch.Tensor, index: torch.Tensor) -> float:
+    table[3] = row[0]
+    table.index_add_(0, index, row)
+    return table[3, 0].item()
+
+
+def writes() -> bool:
+    met = True
+    for name, tier in {"by default": contextlib.nullcontext, "strict": torch.xlite.strict}.items():
+        for dtype in (torch.float32, torch.bfloat16):
+            with tier():
+                row, index = torch.ones(1, 256, dtype=dtype, device="xlite"), torch.tensor([5])
+                tables = {n: row.new_zeros(n // row.nbytes, 256) for n in (1 << 20, 1 << 30)}
+                step = functools.partial(write, row=row, index=index.to("xlite"))
+                small, large = compare(
+                    {n: lambda t=t, s=step: s(t) for n, t in tables.items()}, 0.2
+                ).values()
+            times = f"{large * 1e6:.0f} µs in 1 GiB, {small * 1e6:.0f} in 1 MiB"
+            print(f"Two rows of {dtype}, {name}: {times}")
+            met &= large <= MOST_GROWTH * small
+    return met
+
+
+if __name__ == "__main__":
+    sys.exit(not all([writes(), compiles()]))
