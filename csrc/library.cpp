@@ -8,6 +8,7 @@
 #include <omp.h>
 #include <xla/ffi/api/ffi.h>
 
+#include <bit>
 #include <future>
 #include <latch>
 
@@ -36,7 +37,7 @@ struct Call {
   c10::OperatorHandle op;
   std::vector<ffi::AnyBuffer> operands, results;
   // For each of the schema's arguments: -1 for None, 1 or 0 for the next operand, which is cut or
-  // is not, and otherwise a count followed by that many integers.
+  // is not, and otherwise a count followed by that many integers, or by the bits of a float.
   Ints arguments;
   // For each result, which of the op's returns it takes.
   Ints returns;
@@ -67,6 +68,8 @@ struct Call {
         word += head;
         if (is(c10::BoolType::get())) {
           stack.emplace_back(values[0] != 0);
+        } else if (is(c10::FloatType::get()) && !is(c10::IntType::get())) {
+          stack.emplace_back(std::bit_cast<double>(values[0]));
         } else if (is(c10::ListType::ofBools())) {
           stack.emplace_back(std::vector<bool>(values.begin(), values.end()));
         } else if (is(c10::ListType::ofInts())) {

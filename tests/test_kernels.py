@@ -33,6 +33,14 @@ def recur(x):
     return filled(torch.nn.LSTM(4, 3)).to(x.device)(x)
 
 
+def attend(q, k, v):
+    hidden = torch.arange(k.shape[2], device=k.device) % 7 > 0
+    options = {"enable_gqa": True, "scale": 0.2}
+    masked = F.scaled_dot_product_attention(q, k, v, hidden[None], **options)
+    return masked + F.scaled_dot_product_attention(q, k, v, is_causal=True, **options)
+
+
+QUERIES = [sample(1, heads, 2048, 4, seed=seed).double() for seed, heads in enumerate((4, 2, 2))]
 IMAGES = whole(4, 8, 24, 24), whole(8, 8, 3, 3, seed=1)
 # Coordinates in sixteenths make the weights of the neighbours exact.
 POINTS = whole(2, 4, 16, 16), (8 * sample(2, 70, 70, 2)).round() / 16
@@ -71,6 +79,9 @@ CASES = {
         ROWS,
     ),
     "aten_running_extreme": (lambda x: (x.cummax(1), x.cummin(0)), ROWS),
+    "aten_row": (F.linear, whole(1, 256).sign().bfloat16(), whole(300, 256).sign().bfloat16()),
+    "aten_attention": (attend, *QUERIES),
+    "aten_attention_backward": (with_gradients(attend), *QUERIES),
     "gates_apart": (recur, sample(5, 2, 4)),
 }
 

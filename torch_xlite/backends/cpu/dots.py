@@ -35,7 +35,7 @@ def emit(node: Node) -> Array:
     if not (plain and tuple(left_batch) == tuple(right_batch) == batch):
         return node.bind(left.array, right.array)[0]
 
-    a, b = _Matrices.of(left, left_axes[0]), _Matrices.of(right, right_axes[0])
+    a, b = Matrices.of(left, left_axes[0]), Matrices.of(right, right_axes[0])
     result = node.outputs[0]
     if not batch and 1 in result.aval.shape and a.array.dtype.itemsize >= 4:
         return node.bind(left.array, right.array)[0]
@@ -66,7 +66,7 @@ def _in_stages(node: Node) -> Array:
     return reductions.total(terms, terms.ndim - 1).reshape(result.shape)
 
 
-class _Matrices(NamedTuple):
+class Matrices(NamedTuple):
     """An operand as it lies in memory."""
 
     array: Array
@@ -75,7 +75,7 @@ class _Matrices(NamedTuple):
     computed: bool
 
     @classmethod
-    def of(cls, value: Value, contracted: int) -> "_Matrices":
+    def of(cls, value: Value, contracted: int) -> "Matrices":
         ndim = value.aval.ndim
         along = contracted == ndim - 1
         swap = (*range(ndim - 2), ndim - 1, ndim - 2)
@@ -91,13 +91,13 @@ class _Matrices(NamedTuple):
         return self.array.shape[-2 if self.along else -1]
 
 
-def _transposed(a: _Matrices, b: _Matrices) -> int:
+def _transposed(a: Matrices, b: Matrices) -> int:
     """The elements that the product of these must transpose."""
     repacked = b.along and (a.free <= FEW_ROWS or b.array.ndim > 2)  # XLA does so for any batch.
     return a.array.size * (not a.along) + b.array.size * repacked
 
 
-def _product(node: Node, a: _Matrices, b: _Matrices) -> Array:
+def _product(node: Node, a: Matrices, b: Matrices) -> Array:
     ndim, half = a.array.ndim, a.array.dtype.itemsize < 4
     left, right = a.array if a.along else moved(_transpose, a.array), b.array
     if half:  # A vector would go to Eigen, after both operands were widened in memory.

@@ -79,7 +79,7 @@ def call(
 ) -> Sequence[Array]:
     """Run the op in `count` pieces, and join the pieces' results along the first axis.
 
-    There is one argument for each of the schema's: an array, a `Cut`, None, or integers or bools.
+    There is one argument for each of the schema's: an array, a `Cut`, None, or numbers.
     `results` picks among the op's returns by position. With `channels_last`, the kernel sees the
     last axis of each array as its second.
     """
@@ -88,6 +88,8 @@ def call(
         if isinstance(argument, Cut | Array):
             operands.append(argument.array if isinstance(argument, Cut) else argument)
             words.append(int(isinstance(argument, Cut)))
+        elif isinstance(argument, float):
+            words += [1, int(np.float64(argument).view(np.int64))]
         else:
             words += [-1] if argument is None else [np.size(argument), *np.ravel(argument)]
     for dtype in [x.dtype for x in operands] + [spec.dtype for spec in results.values()]:

@@ -24,6 +24,7 @@ from torch_xlite.backends.cpu import (
     top_k,
     transposes,
     updates,
+    vectors,
 )
 from torch_xlite.backends.rounding import Rounding
 from torch_xlite.ir.primitives import Node, Value, emit, flatten, uses
@@ -37,7 +38,7 @@ MAX_BREADTH_FIRST_BYTES = 1 << 27
 """Small kernels keep the threads busy only if branches run side by side. But that starts each
 operation as early as it can, the cast of every weight for one, and so takes more memory."""
 
-LIBRARY_FORMS = {"aten_update": updates, "aten_trigonometry": elementwise}
+LIBRARY_FORMS = {"aten_update": updates, "aten_trigonometry": elementwise, "aten_row": vectors}
 """Those that call ATen, by the names that switch them off."""
 
 _BREADTH_FIRST = "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED"
@@ -101,12 +102,14 @@ def _form(node: Node) -> Sequence[Any]:
     if node.name in _PRODUCTS and any(value.size == 0 for value in node.inputs):
         # Only the simplifier, which is off, keeps the compiler from dividing by that size.
         return [lax.full(out.aval.shape, 0, out.aval.dtype) for out in node.outputs]
+    for name, by_library in LIBRARY_FORMS.items():
+        if by_library.applies(node) and not modes.is_disabled(name):
+            return by_library.emit(node)
     if node.name == "dot_general":
         return [dots.emit(node)]
     if node.name in reductions.NAMES:
         return [reductions.emit(node, one_by_one=fusion.is_picked(node.inputs[0]))]
     if node.name == "top_k":
         return top_k.emit(node)
-    forms = [form for name, form in LIBRARY_FORMS.items() if not modes.is_disabled(name)]
-    form = next((m for m in (*forms, bfloat16, denormals, scans) if m.applies(node)), None)
+    form = next((m for m in (bfloat16, denormals, scans) if m.applies(node)), None)
     return form.emit(node) if form else node.again()
