@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import TestCase, filled, forget_programs, instantiate, sample
 from torch import nn
+from torch.testing._internal.common_utils import parametrize
 
 from torch_xlite.compiler import blocks, cache
 from torch_xlite.compiler.blocks import Repeat
@@ -56,6 +57,32 @@ class TestBlocks(TestCase):
         model = filled(nn.Sequential(*(layer() for _ in range(24)))).double()
         self.assertMatchesCpu(run, device, sample(128, 128).double(), rtol=1e-6, atol=1e-6)
         self.assertLessEqual(self.compiled_ops(), 24 * 8 / 4)
+
+    @parametrize("options", [{"foreach": True}, {"fused": True}], name_fn=lambda each: min(each))
+    def test_an_optimizer_compiles_a_few_parameters(self, device, options):
+        def run(*weights):
+            optimizer = torch.optim.AdamW(weights, amsgrad=True, **options)
+            for step in range(2):
+                for index, weight in enumerate(weights):
+                    if step or index % 4:  # So that their counts of steps differ.
+                        weight.grad = grads[index].to(weight.device)
+                optimizer.step()
+            return weights
+
+        shapes = [(300, 300), (300,)] * 32
+        weights, grads = ([sample(*s, seed=i + k) for i, s in enumerate(shapes)] for k in (0, 99))
+        self.assertMatchesCpu(run, device, *weights)
+        graphs = [graph for graph in cache.programs.graphs() if len(blocks.split(graph)) == 1]
+        updates = sum(len(s.mutated) for graph in graphs for s in graph.signatures)
+        self.assertLess(updates, 4 * len(weights))
+
+    def test_elements_that_share_a_tensor_keep_their_order(self, device):
+        def run(*tensors):
+            torch._foreach_mul_(tensors, 2)
+            torch._foreach_add_(tensors, [1.0] * 40)
+            return torch._foreach_sub(tensors, tensors[::-1])
+
+        self.assertMatchesCpu(run, device, *(sample(256, 256, seed=i) for i in range(40)))
 
     def test_a_failure_in_one_block_reaches_what_depends_on_it_in_the_others(self, device):
         table, index = torch.ones(300).to(device), torch.tensor([0]).to(device)

@@ -89,19 +89,7 @@ class Stage(NamedTuple):
     outputs: tuple[int, ...]
     ended: tuple[int, ...]
     """The slots that nothing needs afterwards."""
-    entries: range
-    words: slice
-    """Its bytes of them."""
-
-    @classmethod
-    def of(
-        cls,
-        program: Program,
-        slots: Sequence[int],
-        ended: tuple[int, ...],
-        entries: range,
-        words: range,
-    ) -> "Stage":
-        inputs, outputs = ([slots[n] for n in each] for each in (program.inputs, program.outputs))
-        span = slice(8 * words.start, 8 * words.stop)
-        return cls(program, tuple(inputs), tuple(outputs), ended, entries, span)
+    entries: tuple[int, ...]
+    words: np.ndarray
+    done: int | None
+    """As `blocks.Block` has them."""

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torch_xlite.compiler import elements
+from torch_xlite.compiler.elements import Step
 from torch_xlite.ir.graph import Graph, Stored
 
 MIN_REPEATS = 8
@@ -35,8 +37,11 @@ class Block(NamedTuple):
     graph: Graph
     slots: tuple[int, ...]
     """The whole graph's number for each of its own."""
-    entries: range
-    words: range
+    entries: tuple[int, ...]
+    words: np.ndarray
+    """The same for its entries and its words."""
+    done: int | None
+    """How many entries have run before it, unless some have run in part."""
 
 
 def repeats(tokens: Sequence[Hashable]) -> list[Repeat]:
@@ -73,45 +78,69 @@ def compiled_length(tokens: Sequence[Hashable]) -> int:
 
 def split(graph: Graph) -> list[Block]:
     """The graph's blocks, which may be just one."""
-    count = len(graph.signatures)
-    entries = list(graph.entries())
-    last_use = {slot: index for index, (_, slots, _) in enumerate(entries) for slot in slots}
-    cuts = {0, count}
-    for repeat in repeats(graph.signatures) if count >= MIN_REPEATS else ():
-        cuts.update(_cuts(graph, entries, last_use, repeat))
-    spans = itertools.pairwise(sorted(cuts))
-    ends = [*(cut for start, end in spans for cut in range(start, end, MAX_OPS)), count]
-    words = [*(word for _, _, word in entries), sum(s.words for s in graph.signatures)]
-
+    steps, ends = _plan(graph)
+    last_use = _last_uses(steps)
     stored, blocks = list(graph.stored), []
     for start, end in itertools.pairwise(ends):
-        used = [slot for _, slots, _ in entries[start:end] for slot in slots]
+        signatures, slots, words, entries = zip(*steps[start:end])
+        used = list(itertools.chain.from_iterable(slots))
         numbers = dict(zip(dict.fromkeys(used), itertools.count()))
         part = Graph(
-            graph.signatures[start:end],
+            signatures,
             tuple(map(numbers.__getitem__, used)),
             tuple(map(stored.__getitem__, numbers)),
             tuple(graph.dead[slot] and last_use[slot] < end for slot in numbers),
         )
-        slots = tuple(numbers)
+        own = tuple(numbers)
         for number, spec in part.results().items() if len(ends) > 2 else ():
-            stored[slots[number]] = Stored(spec)
-        blocks.append(Block(part, slots, range(start, end), range(words[start], words[end])))
+            stored[own[number]] = Stored(spec)
+        places = np.fromiter(itertools.chain.from_iterable(words), np.int64)
+        follows = blocks and entries[0] <= max(blocks[-1].entries)
+        blocks.append(Block(part, own, entries, places, None if follows else entries[0]))
     return blocks
 
 
-def _cuts(graph: Graph, entries: list, last_use: dict[int, int], repeat: Repeat) -> range:
-    start, period, length = repeat
-    written = (o for signature in graph.signatures[start:][:period] for o in signature.written)
-    light = sum(operand.layout.spec.nbytes for operand in written) < MIN_BYTES
-    size = period * -(-MIN_OPS // period) if light else period
-    if length < MIN_REPEATS * size:
-        return range(0)
-    # Cut where the least is alive that would otherwise never be stored.
-    alive = np.zeros(3 * period + 1, np.int64)
-    for place, (signature, slots, _) in enumerate(entries[start:][: 2 * period]):
-        for operand in signature.written:
-            end = last_use[slots[operand.position]] - start
-            if graph.dead[slots[operand.position]] and end - place < period:
-                alive[place + 1 : end + 1] += operand.layout.spec.nbytes + 1
-    return range(start + int(alive[period : 2 * period].argmin()), start + length + 1, size)
+def _plan(graph: Graph) -> tuple[list[Step], list[int]]:
+    """The steps in the order in which they are to run, and the ends of the blocks among them."""
+    plain = [
+        Step(signature, slots, range(word, word + signature.words), entry)
+        for entry, (signature, slots, word) in enumerate(graph.entries())
+    ]
+    steps: list[Step] = []
+    bounds = {0}
+    for width, group in itertools.groupby(plain, lambda step: elements.width(step.signature)):
+        row = list(group)
+        chains = elements.chains(row) if width >= MIN_REPEATS else None
+        if chains and _cuts(chains, graph.dead):
+            bounds |= {len(steps), len(steps) + len(chains)}
+            row = chains
+        steps += row
+    cuts = bounds = bounds | {len(steps)}
+    for start, end in itertools.pairwise(sorted(bounds)):
+        cuts = cuts | {start + cut for cut in _cuts(steps[start:end], graph.dead)}
+    spans = itertools.pairwise(sorted(cuts))
+    return steps, [*(cut for start, end in spans for cut in range(start, end, MAX_OPS)), len(steps)]
+
+
+def _last_uses(steps: list[Step]) -> dict[int, int]:
+    return {slot: place for place, step in enumerate(steps) for slot in step.slots}
+
+
+def _cuts(steps: list[Step], dead: Sequence[bool]) -> list[int]:
+    found = repeats([step.signature for step in steps]) if len(steps) >= _SHORTEST else []
+    last_use, cuts = _last_uses(steps) if found else {}, list[int]()
+    for start, period, length in found:
+        written = (o for step in steps[start:][:period] for o in step.signature.written)
+        light = sum(operand.layout.spec.nbytes for operand in written) < MIN_BYTES
+        size = period * -(-MIN_OPS // period) if light else period
+        if length < MIN_REPEATS * size:
+            continue
+        # Cut where the least is alive that would otherwise never be stored.
+        alive = np.zeros(3 * period + 1, np.int64)
+        for place, (signature, slots, _, _) in enumerate(steps[start:][: 2 * period]):
+            for operand in signature.written:
+                end = last_use[slots[operand.position]] - start
+                if dead[slots[operand.position]] and end - place < period:
+                    alive[place + 1 : end + 1] += operand.layout.spec.nbytes + 1
+        cuts += range(start + int(alive[period : 2 * period].argmin()), start + length + 1, size)
+    return cuts

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from torch_xlite.backends.portable import Backend, Outcome
@@ -26,25 +27,28 @@ def _in_stages(
     """It stops after a stage with a failure, since no later one knows what depends on that."""
     values = dict(zip(program.inputs, arrays))
     made: dict[int, Spec] = {}
+    every_word = np.frombuffer(words, np.int64)
 
     def stopped(count: int, failures: dict[int, Failure]) -> Outcome:
         so_far = Program((), tuple(made), tuple(made.values()))
         return Outcome([values[slot] for slot in made], failures, (count, so_far))
 
-    for inner, inputs, outputs, ended, entries, span in program.stages:
+    for inner, inputs, outputs, ended, entries, places, done in program.stages:
         given = list(map(values.__getitem__, inputs))
         try:
-            results, failures, _ = execute(backend, inner, given, words[span], dead)
+            results, failures, _ = execute(
+                backend, inner, given, every_word[places].tobytes(), dead
+            )
         except Exception:
-            if entries.start == 0 or len(_unless_donated(given)) < len(given):
+            if not done or len(_unless_donated(given)) < len(given):
                 raise
-            return stopped(entries.start, {})  # It will then raise as the first of a program.
+            return stopped(done, {})  # It will then raise as the first of a program.
         values.update(zip(outputs, results))
         made.update(zip(outputs, inner.specs))
         dead += _unless_donated([values.pop(slot) for slot in ended if made.pop(slot, None)])
         del given, results
         if failures:
-            return stopped(entries.stop, {entries[at]: each for at, each in failures.items()})
+            return stopped(entries[-1] + 1, {entries[at]: each for at, each in failures.items()})
     return Outcome([values[slot] for slot in program.outputs], {})
 
 

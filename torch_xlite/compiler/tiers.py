@@ -22,7 +22,10 @@ def compiled(graph: Graph, backend: Backend) -> Program:
         except OpFailed as error:
             raise OpFailed(block.entries[error.entry], error.failure) from error
         ended = tuple(slot for slot, dead in zip(block.slots, block.graph.dead) if dead)
-        stages.append(Stage.of(inner, block.slots, ended, block.entries, block.words))
+        read, written = (
+            tuple(block.slots[n] for n in each) for each in (inner.inputs, inner.outputs)
+        )
+        stages.append(Stage(inner, read, written, ended, block.entries, block.words, block.done))
     inputs = tuple(slot for slot, stored in enumerate(graph.stored) if stored)
     program = Program.in_stages(inputs, tuple(graph.results()), stages)
     programs.add(backend, graph, program)

@@ -108,11 +108,10 @@ class Op(Planner):
             if parameter.name
         ]
         bounds = tuple(rule.bounds(*given)) if rule.bounds else ()
+        apply = functools.partial(rule.apply, self.taken, common, draft.outs)
+        of_element = (lambda _: (str(common), apply)) if rule.by_element else None
         return draft.plan(
-            draft.description(common),
-            lambda: functools.partial(rule.apply, self.taken, common, draft.outs),
-            bounds,
-            rule.asks_for("rng"),
+            draft.description(common), lambda: apply, bounds, rule.asks_for("rng"), of_element
         )
 
     def _strangers(self, call: Call) -> list[int]:

@@ -90,11 +90,19 @@ class Foreach(Planner):
         draft = Draft(call, self.taken, [results] if self.op._schema.returns else [])
         outs = draft.outs[0]
 
-        def apply(arguments: tuple[Any, ...], _: None) -> tuple[Any, ...]:
-            each = zip(commons, outs, self._split(arguments), strict=True)
+        def apply(places: slice, arguments: tuple[Any, ...], _: None) -> tuple[Any, ...]:
+            each = zip(commons[places], outs[places], self._split(arguments), strict=True)
             return ([rule.apply(taken, dtype, (out,), a, None)[0] for dtype, out, a in each],)
 
-        return draft.plan(draft.description(commons), lambda: apply)
+        def of_element(place: int) -> tuple[str, Any]:
+            return str(commons[place]), functools.partial(apply, slice(place, place + 1))
+
+        # Only integers have errors that depend on data, and those must fail the whole op.
+        apart = all(x.is_floating_point() for x in tensors(arguments))
+        whole = functools.partial(apply, slice(None))
+        return draft.plan(
+            draft.description(commons), lambda: whole, rule_of_element=of_element if apart else None
+        )
 
     def _split(self, arguments: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
         """The arguments of each element's call."""

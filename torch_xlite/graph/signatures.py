@@ -66,6 +66,7 @@ class Draft:
         make_rule: Callable[[], Callable[..., tuple[Any, ...]] | Expansion],
         bounds: tuple[Bounds, ...] = (),
         random: bool = False,
+        rule_of_element: Any = None,
     ) -> Plan:
         """The plan that records this call, with the signature that an equal call already has."""
         call = self.call
@@ -73,7 +74,9 @@ class Draft:
         if signature is None:
             counts = self.slots, self.words + 2 * random
             parts = call.op, self.arguments, self.destinations, make_rule()
-            signature = Signature(description, *parts, *counts, bounds, random, self.on_host)
+            signature = Signature(
+                description, *parts, *counts, bounds, random, self.on_host, rule_of_element
+            )
             signature = _signatures.setdefault(description, signature)
 
         if not signature.written and trees.leaves(self.destinations, Operand):

@@ -95,6 +95,9 @@ class Signature:
     """Whether the last two words are a seed and an offset."""
     call: tuple[Any, ...] = ()
     """As `arguments`, but with those that the rule does not take."""
+    rule_of_element: Callable[[int], tuple[str, Any]] | None = None
+    """If the op treats each place in its lists by itself: for one, what else its rule depends on,
+    as text, and that rule, which takes lists of one."""
     flags: tuple[Any, ...] = dataclasses.field(default_factory=flags)
     """As they were at the call."""
 

@@ -91,6 +91,8 @@ class Rule:
     has no CPU kernel that gives the rule's answer."""
     host_if: Callable[[np.dtype], bool] | None = None
     """Whether `host` is needed, given the dtype of any one argument."""
+    by_element: bool = False
+    """Whether it treats each place in its lists by itself, and makes no check."""
     when: Callable[..., bool] | None = None
     """Takes the op's inputs as torch tensors. If false, the op is treated as having no rule."""
 

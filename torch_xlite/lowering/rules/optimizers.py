@@ -75,7 +75,7 @@ def _decayed(grad: Array, param: Array, weight_decay: Any) -> Array:
 
 def _fused(op: Any, *pinned: str) -> Callable[..., Any]:
     zero = dict.fromkeys(("weight_decay", *pinned), (0,))
-    return lowers(op.default, op.tensor_lr, infer=_check_lists, pinned=zero)
+    return lowers(op.default, op.tensor_lr, infer=_check_lists, pinned=zero, by_element=True)
 
 
 def _adam(decoupled: bool) -> Callable[..., list[Any]]:
