@@ -54,6 +54,14 @@ def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec) -> Arr
     return quotient(total, jnp.asarray(_count(x, dim), total.dtype))
 
 
+@lowers(aten.logsumexp, promote=Promote.FLOAT, when=lambda x, *_: not x.is_complex())
+def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: Spec) -> Array:
+    peak = jnp.max(x, axes(dim, x.ndim), keepdims=True, initial=-np.inf)
+    peak = jnp.where(jnp.isinf(peak), 0, peak)
+    total = jnp.sum(jnp.exp(x - peak), axes(dim, x.ndim), keepdims=True)
+    return (jnp.log(total) + peak).reshape(out.shape)
+
+
 @lowers(aten.prod.default, aten.prod.dim_int)
 def prod(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec) -> Array:
     x = widen(convert(x, out.dtype))
