@@ -24,6 +24,7 @@ constexpr uintptr_t kAlignment = 512;
 struct DeviceState {
   std::atomic<size_t> capacity{0};  // Zero until Python has started the device.
   std::vector<SlotId> dead;
+  std::atomic<size_t> dead_bytes{0};
   Stat bytes, count;
 };
 
@@ -42,7 +43,10 @@ void release(void* context) {
   const std::unique_ptr<Slot> slot(static_cast<Slot*>(context));
   const std::lock_guard lock(state.mutex);
   auto& device = state.devices[slot->device];
-  if (slot->on_tape) device.dead.push_back(slot->id);
+  if (slot->on_tape) {
+    device.dead.push_back(slot->id);
+    device.dead_bytes += slot->nbytes;
+  }
   device.bytes.decrease(slot->nbytes);
   device.count.decrease(1);
 }
@@ -157,7 +161,10 @@ std::optional<Slice> slice_of(const c10::Storage& storage) {
 
 std::vector<SlotId> drain_dead_slots(c10::DeviceIndex device) {
   const std::lock_guard lock(state.mutex);
-  return std::exchange(state.devices.at(device).dead, {});
+  state.devices.at(device).dead_bytes = 0;
+  return std::exchange(state.devices[device].dead, {});
 }
+
+size_t dead_bytes(c10::DeviceIndex device) { return state.devices[device].dead_bytes; }
 
 }  // namespace xlite

@@ -38,4 +38,7 @@ std::optional<Slice> slice_of(const c10::Storage& storage);
 // The slots on a device's tape whose storages were freed since the last call.
 std::vector<SlotId> drain_dead_slots(c10::DeviceIndex device);
 
+// Their size.
+size_t dead_bytes(c10::DeviceIndex device);
+
 }  // namespace xlite

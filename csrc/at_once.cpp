@@ -41,6 +41,7 @@ Tape& tape_of(c10::DeviceIndex device) {
     const auto tape = callback("tape")(device);
     tapes[device] = new Tape{tape.attr("ledger").attr("runs_now"),
                              tape.attr("note_read"),
+                             tape.attr("collect"),
                              tape.attr("lend"),
                              tape.attr("store").attr("hosts"),
                              tape.attr("pending").attr("entries"),

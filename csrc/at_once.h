@@ -19,7 +19,7 @@ struct HostKernel {
 
 // The attributes of a device's graph.tape.Tape that the kernel uses.
 struct Tape {
-  py::object runs_now, note_read, lend, hosts;
+  py::object runs_now, note_read, collect, lend, hosts;
   py::list entries;
   bool interprets;
   std::atomic<int64_t> tensors_written{0}, bytes_written{0};

@@ -21,6 +21,8 @@ namespace xlite {
 namespace {
 
 constexpr size_t kMaxPlans = 1 << 14;
+// A flush frees the tape's deleted tensors, but none may come while ops run at once.
+constexpr size_t kMaxDeadBytes = 1 << 24;
 
 // The fields of graph.call.Planner.
 struct Op {
@@ -183,6 +185,10 @@ bool is_transfer(const Op& op, const Call& call) {
   return op.transfers && (call.mixed || call.operands.size() == 1);
 }
 
+void free_dead_slots(const Call& call) {
+  if (dead_bytes(call.device.index()) > kMaxDeadBytes) tape_of(call.device.index()).collect();
+}
+
 // Asks the tape. It is not asked while it has ops pending and this one has a plan.
 bool runs_at_once(const Op& op, const Call& call, bool planned,
                   c10::ArrayRef<c10::IValue> arguments) {
@@ -192,8 +198,12 @@ bool runs_at_once(const Op& op, const Call& call, bool planned,
   if (is_transfer(op, call)) {
     if (!transfers_on_host(call, arguments)) return false;
     // The tape counts the uploads that its pending ops keep alive.
-    if (call.operands[0].written) return tape.entries.empty();
-    tape.note_read();
+    if (call.operands[0].written && !tape.entries.empty()) return false;
+    if (call.operands[0].written) {
+      free_dead_slots(call);
+    } else {
+      tape.note_read();
+    }
     return !call.operands[0].slot->on_tape;
   }
   if (call.mixed || (planned && !op.host->reads && !tape.entries.empty())) return false;
@@ -201,7 +211,9 @@ bool runs_at_once(const Op& op, const Call& call, bool planned,
   const auto now =
       py::reinterpret_steal<py::object>(PyObject_CallOneArg(tape.runs_now.ptr(), key.ptr()));
   if (!now) throw py::error_already_set();
-  return now.is(py::handle(Py_True)) && bring_to_host(call);
+  if (!now.is(py::handle(Py_True))) return false;
+  free_dead_slots(call);
+  return bring_to_host(call);
 }
 
 // Gives false if the op needs a plan after all.

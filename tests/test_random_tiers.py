@@ -13,7 +13,11 @@ DRAWS = {
     "normal_of_means": lambda x: torch.normal(x, 0.5),
     "others": lambda x: [x.clone().exponential_(2), x.clone().cauchy_(), x.geometric_(0.2)],
     "integers": lambda x: (torch.randint_like(x, -5, 9, dtype=torch.int16), x.long().random_()),
-    "bernoulli": lambda x: (x.sigmoid().bernoulli(), x.bernoulli_(0.3)),
+    "bernoulli": lambda x: (
+        x.sigmoid().bernoulli(),
+        x.clone().bernoulli_(x[0].sigmoid()),
+        x.bernoulli_(0.3),
+    ),
     "dropout": lambda x: F.dropout(x.t(), 0.3),
     "multinomial": lambda x: [x.t().abs().multinomial(*how) for how in [(1,), (3,), (5, True)]],
     "randperm": lambda x: torch.randperm(len(x), device=x.device),
@@ -51,12 +55,13 @@ class TestRandomTiers(TestCase):
         self.assertEqual(torch.xlite.metrics().compiles, 0)
 
     def test_a_refused_draw_leaves_the_generator_alone(self, device):
+        self.enterContext(op_by_op())
         x, before = torch.ones(3, device=device), torch.xlite.get_rng_state()
         for call in (lambda: x.normal_(0, -1), lambda: x.expand(2, 3).uniform_()):
             self.assertRaises(RuntimeError, call)
         self.assertEqual(torch.xlite.get_rng_state(), before)
         with self.assertRaisesRegex(RuntimeError, "probability tensor contains"):
-            x.neg().multinomial(1).cpu()
+            x.neg().multinomial(1)
 
 
 instantiate(TestRandomTiers, globals())

@@ -26,7 +26,7 @@ from torch.testing._internal.common_utils import DeterministicGuard, parametrize
 from torch_xlite import _C
 from torch_xlite.backends.cpu import host_products
 from torch_xlite.compiler import costs, ledger
-from torch_xlite.graph.tape import tapes
+from torch_xlite.graph.tape import MAX_UNCOLLECTED, tapes
 
 LARGE = 1 << 16
 
@@ -155,6 +155,11 @@ class TestTiers(TestCase):
                 self.assertEqual(torch.ones(size, device=device).sum().item(), size)
         self.assertEqual(self.counts(), (6, 6, 0))
 
+    def test_what_strict_has_left_pending_is_compiled(self, device):
+        with torch.xlite.strict():
+            x = torch.ones(3, device=device) + 1
+        self.assertEqual((x.tolist(), self.counts()), ([2, 2, 2], (1, 1, 0)))
+
     def test_training_across_the_switch(self, device):
         layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
         model = filled(nn.Sequential(nn.Embedding(11, 8), layer, nn.Linear(8, 11)))
@@ -211,6 +216,17 @@ class TestTiers(TestCase):
         self.assertEqual(sum(array.shape == x.shape for array in arrays()), 1)
         del x
         self.assertEqual(sum(array.shape == (12345,) for array in arrays()), 0)
+
+    def test_the_tapes_deleted_tensors_are_freed_with_no_flush(self, device):
+        with torch.xlite.strict():
+            x = torch.ones(1 << 23, device=device)
+            torch.xlite.synchronize()
+        slot, arrays = _C.slot(x), tapes[x.device.index].store.arrays
+        del x
+        self.assertIn(slot, arrays)
+        for _ in range(MAX_UNCOLLECTED + 1):
+            torch.ones(2, device=device)
+        self.assertNotIn(slot, arrays)
 
     def test_threads_in_different_tiers_share_a_tensor(self, device):
         def work(at_once):

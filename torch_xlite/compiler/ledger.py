@@ -101,6 +101,8 @@ class Ledger:
             self._starts += [len(self._trail)] * bool(stretch)
         elif stretch or self._trail:
             self._close(stretch)
+        else:
+            self._moved = 0.0
         for listener in observers.listeners if stretch else ():
             listener.on_stretch(cause, stretch)
 
@@ -191,11 +193,11 @@ class Ledger:
     ) -> None:
         ahead = min(self._allowance, saving * LASTING) if account.runs >= REGULAR else 0
         funds = account.rent + ahead
-        if funds < costs.price(len(keys)) and not observers.listeners:
+        if stretch and observers.listeners:
+            stretch.earned = max(stretch.earned, funds / costs.price_of_keys(parts, tensors))
+        if funds < costs.price(len(keys)):
             return
         price = account.price = account.price or costs.price_of_keys(parts, tensors)
-        if stretch:
-            stretch.earned = max(stretch.earned, funds / price)
         if funds >= price and (account.runs > 1 or sum(map(len, parts)) >= LOOP * len(keys)):
             self._allowance -= min(ahead, max(0, price - account.rent))
             self._credit += max(price, account.rent)

@@ -7,9 +7,15 @@ from torch_xlite.graph.tape import tapes
 from torch_xlite.runtime import modes
 
 
-def strict() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def strict() -> Iterator[None]:
     """Run everything through XLA: an op that would use a CPU kernel raises NotImplementedError."""
-    return modes.strict.on()
+    with modes.strict.on():
+        try:
+            yield
+        finally:
+            for tape in list(tapes.values()):
+                tape.executor.strict_until = tape.pending.end
 
 
 @contextlib.contextmanager

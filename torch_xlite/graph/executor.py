@@ -54,6 +54,8 @@ class Executor:
         self.in_flight: Run | None = None
         self.compiles = True
         """False once a compile could no longer pay."""
+        self.strict_until = 0
+        """The entries before this position were recorded under `strict()`, or before that."""
         self._compiling: Run | None = None
         self._parts: list[Part] = []  # How to cut the first entries.
         self._failed: dict[int, Failure] = {}  # By position, pending entries that cannot run.
@@ -127,6 +129,7 @@ class Executor:
             self._launch(run, program, cause, awaited)
         elif (
             modes.strict
+            or pending.taken < self.strict_until
             or not backend.interprets
             or (self.compiles and not op_by_op and self.ledger.pays(run.graph, backend))
         ):

@@ -40,6 +40,8 @@ from torch_xlite.runtime.process import process
 MAX_OPS = 8192
 # Uploads stay in memory while a pending op needs them.
 MAX_UPLOADED_BYTES = 1 << 28
+# After this many ops or uploads with no flush, deleted tensors no longer wait for one.
+MAX_UNCOLLECTED = 8
 
 _READ = "a value is read on the host"
 
@@ -68,6 +70,7 @@ class Tape:
         """Where ops are recorded: the pending ones, or those of a capture."""
         self.capture: Capture | None = None
         self._uploaded = 0, 0  # The bytes of uploads, since the flush that ended at that position.
+        self._uncollected = 0, 0  # The same for the calls of `collect`.
         self._anchor: Signature | None = None
 
     @property
@@ -126,9 +129,16 @@ class Tape:
     def note_read(self) -> None:
         """The host reads a slot that is off the tape."""
         self.ledger.cut(_READ)
-        executor = self.executor
-        if executor.failures.debts or (executor.in_flight and executor.in_flight.job.done):
+        run = self.executor.in_flight
+        if self.executor.failures.debts or (run and run.may_fail(_C.caller())):
             self.check(tuple)
+
+    def collect(self) -> None:
+        """Free the slots of deleted tensors, unless a program is likely to want their buffers."""
+        calls, taken = self._uncollected
+        self._uncollected = calls + 1 if taken == self.pending.taken else 0, self.pending.taken
+        if self._uncollected[0] >= MAX_UNCOLLECTED:
+            self._drive(self._collect())
 
     def lend(self, slots: dict[int, Any]) -> bool:
         """Give slots to the first tier, by their handles in C++. False if one must stay."""
@@ -232,10 +242,8 @@ class Tape:
         """Release deleted tensors and spare buffers."""
 
         def steps() -> Steps[None]:
-            for _ in range(2):  # The second has nothing to run, and so frees what the first used.
-                yield from self._flush("the host waits for the device", awaited=True)
-            while run := self.executor.in_flight:
-                yield from self.executor.settle(run)
+            yield from self._flush("the host waits for the device", awaited=True)
+            yield from self._collect()
             self.backend.release()
 
         self._drive(steps())
@@ -282,6 +290,11 @@ class Tape:
     def _flush(self, cause: str, awaited: bool) -> Steps[None]:
         yield from self.executor.flush(cause, awaited)
         yield from self._report()
+
+    def _collect(self) -> Steps[None]:
+        while run := self.executor.in_flight:
+            yield from self.executor.settle(run)
+        self.executor.collect()
 
     def _catch_up(
         self, slots: Collection[int], awaits: Callable[[int], bool], cause: str

@@ -155,13 +155,19 @@ def _first_words(x: Spec, *, rng: Stream) -> Array:
     return philox.draw(rng, x.shape, lambda words: words[0].astype(np.int64))
 
 
+def _broadcasts(x: Tensor, to: Tensor) -> bool:
+    pairs = zip(reversed(x.shape), reversed(to.shape))
+    return x.ndim <= to.ndim and all(size in (1, other) for size, other in pairs)
+
+
 @_serves(aten.bernoulli_.Tensor)
 def bernoulli_in_place(source: Source, x: Tensor, p: Tensor, _: Any) -> Any:
-    sound = _is_writable(x) and p.dtype in _FLOATS and p.shape in (x.shape, ())
+    sound = _is_writable(x) and p.dtype in _FLOATS and _broadcasts(p, x)
     if not (sound and _accepts(aten.bernoulli_.float, x.dtype, 0.5)):
         return None
     low, high = p.aminmax()
     if not 0 <= low.item() <= high.item() <= 1:
+        torch.bernoulli(p, generator=torch.Generator())  # For its error.
         return None
     words = source.take(_first_words, torch.int64, x.numel()).view(x.shape)
     return (x.copy_(words < philox.keep_limit(p.double())),)
@@ -188,21 +194,22 @@ def multinomial(source: Source, weights: Tensor, count: int, replacement: bool, 
     if not (sound and shape[-1] <= 1 << 24 and (replacement or count <= shape[-1])):
         return None
     wide = weights if weights.itemsize >= 4 else weights.float()
-    logs = wide.log()
-    if not math.isfinite(logs.amax(-1).sum()):
-        return None
-    if replacement and count > 1:
-        rows = wide.double().reshape(-1, shape[-1])
+    if count == 1 or not replacement:
+        waits = source.take(random_multinomial.log_waits, wide.dtype, wide.numel())
+        scores = wide.log().sub_(waits.view(shape))
+        best, chosen = scores.max(-1, keepdim=True)
+        if count > 1:
+            first: Any = registry.rules[aten.topk.default].host
+            chosen = first(scores, count, -1, True, True)[1].contiguous()
+    else:
+        rows, best = wide.double().reshape(-1, shape[-1]), wide.log().amax(-1)
         ends = (rows / rows.amax(-1, keepdim=True)).cumsum(-1)
         total, rule = len(rows) * count, random_multinomial.points
         points = source.take(rule, torch.float64, total, reserved=rows.numel()).view(-1, count)
         chosen = torch.searchsorted((ends / ends[:, -1:]).contiguous(), points, right=True)
-        return (chosen.view(*shape[:-1], count),)
-    waits = source.take(random_multinomial.log_waits, wide.dtype, wide.numel()).view(shape)
-    if count == 1:
-        return (logs.sub_(waits).argmax(-1, keepdim=True),)
-    first: Any = registry.rules[aten.topk.default].host
-    return (first(logs.sub_(waits), count, -1, True, True)[1].contiguous(),)
+    if not math.isfinite(best if best.numel() == 1 else best.sum()):
+        weights.multinomial(count, replacement, generator=torch.Generator())  # For its error.
+    return (chosen.view(*shape[:-1], count),)
 
 
 @_serves(aten.randperm.default, aten.randperm.generator)

@@ -66,7 +66,7 @@ def _product(
     rows = a.shape[-2]
     if dtype != torch.float32:
         # ATen is quick at a few dot products for each column, and then a cast would be most of it.
-        if b.stride(-2) == 1 and rows < (4 if b.numel() < 1 << 23 else 20):
+        if b.stride(-2) == 1 and rows < 16:
             return plain(arguments)
         return (plain([x.float() if torch.is_tensor(x) else x for x in arguments])[0].to(dtype),)
     fits = a.ndim == 2 and a.shape[1] == len(b) and a.numel() > 0 < b.numel()
