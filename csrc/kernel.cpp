@@ -14,6 +14,7 @@
 #include "generator.h"
 #include "guard.h"
 #include "host.h"
+#include "one_thread.h"
 #include "python.h"
 #include "storage.h"
 
@@ -220,6 +221,9 @@ bool runs_at_once(const Op& op, const Call& call, bool planned,
 bool run_at_once(const Op& op, const c10::OperatorHandle& handle, const Call& call,
                  c10::ArrayRef<c10::IValue> arguments, Results& results) try {
   HostCall on_host(handle, *op.host, call, arguments);
+  std::optional<OneThread> alone;
+  if (is_transfer(op, call) && call.operands[0].tensor->nbytes() <= OneThread::kMaxCopy)
+    alone.emplace();
   const py::gil_scoped_release others;
   return on_host.run(op.aliases, results);
 } catch (const std::exception& error) {

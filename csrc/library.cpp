@@ -4,13 +4,14 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/thread_pool.h>
-#include <c10/util/ScopeExit.h>
 #include <omp.h>
 #include <xla/ffi/api/ffi.h>
 
 #include <bit>
 #include <future>
 #include <latch>
+
+#include "one_thread.h"
 
 namespace xlite {
 namespace {
@@ -100,11 +101,8 @@ ffi::Error attempt(const Work& work, int64_t piece) try {
   return ffi::Error::Internal(error.what());
 }
 
-// Pieces keep XLA's threads busy already, and OpenMP's would go on spinning afterwards.
 ffi::Error run_piece(const Work& work, int64_t piece) {
-  const int threads = at::get_num_threads();
-  omp_set_num_threads(1);
-  const auto restore = c10::make_scope_exit([&] { omp_set_num_threads(threads); });
+  const OneThread alone;
   return attempt(work, piece);
 }
 

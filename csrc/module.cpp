@@ -14,6 +14,7 @@
 #include "host.h"
 #include "kernel.h"
 #include "library.h"
+#include "one_thread.h"
 
 PYBIND11_MODULE(_C, m) {
   m.attr("MAX_DEVICES") = xlite::kMaxDevices;
@@ -41,6 +42,15 @@ PYBIND11_MODULE(_C, m) {
   m.def("without_arguments", [](pybind11::function function) {
     return pybind11::cpp_function([function](pybind11::args) { function(); });
   });
+  m.def(
+      "transfer",
+      [](const at::Tensor& target, const at::Tensor& source) {
+        std::optional<xlite::OneThread> alone;
+        if (source.is_cpu() && target.is_cpu() && target.nbytes() <= xlite::OneThread::kMaxCopy)
+          alone.emplace();
+        return target.copy_(source);
+      },
+      pybind11::call_guard<pybind11::gil_scoped_release>());
   m.def("borrow", xlite::borrow);
   m.def("storage_bytes", xlite::bytes_of);
   m.def("is_shared", [](const at::Tensor& x) { return x.storage().use_count() > 1; });

@@ -49,12 +49,12 @@ def _download(target: torch.Tensor, source: torch.Tensor) -> None:
     if value is None:
         target.copy_(torch.zeros((), dtype=source.dtype).expand(source.shape))
     else:
-        target.copy_(view_like(source, storage_over(value)))
+        _C.transfer(target, view_like(source, storage_over(value)))
 
 
 def _upload(target: torch.Tensor, source: torch.Tensor) -> None:
     # JAX may keep or read the host's memory later, so it gets a copy that nobody else has.
-    private = torch.empty_like(target, device=CPU).copy_(source)
+    private = _C.transfer(torch.empty_like(target, device=CPU), source)
     if target.numel() and not _try_upload(target, private):
         fresh = torch.empty_like(target)
         _C.on_tape([fresh], lambda: _try_upload(fresh, private))
