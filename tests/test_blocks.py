@@ -23,7 +23,7 @@ from torch_xlite.compiler.blocks import Repeat
     ],
 )
 def test_repeats(text, expected):
-    assert blocks.repeats(text) == expected
+    assert blocks.repeats(text, shortest=32) == expected
 
 
 class TestBlocks(TestCase):
@@ -54,9 +54,9 @@ class TestBlocks(TestCase):
             loss = net(x).square().mean()
             return loss, torch.autograd.grad(loss, list(net.parameters()))
 
-        model = filled(nn.Sequential(*(layer() for _ in range(24)))).double()
+        model = filled(nn.Sequential(*(layer() for _ in range(72)))).double()
         self.assertMatchesCpu(run, device, sample(128, 128).double(), rtol=1e-6, atol=1e-6)
-        self.assertLessEqual(self.compiled_ops(), 24 * 8 / 4)
+        self.assertLessEqual(self.compiled_ops(), 72 * 8 / 8)
 
     @parametrize("options", [{"foreach": True}, {"fused": True}], name_fn=lambda each: min(each))
     def test_an_optimizer_compiles_a_few_parameters(self, device, options):
@@ -69,7 +69,7 @@ class TestBlocks(TestCase):
                 optimizer.step()
             return weights
 
-        shapes = [(300, 300), (300,)] * 32
+        shapes = [(300, 300), (300,)] * 48
         weights, grads = ([sample(*s, seed=i + k) for i, s in enumerate(shapes)] for k in (0, 99))
         self.assertMatchesCpu(run, device, *weights)
         graphs = [graph for graph in cache.programs.graphs() if len(blocks.split(graph)) == 1]

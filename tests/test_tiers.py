@@ -17,6 +17,7 @@ from support import (
     forget_programs,
     instantiate,
     needs_cpu_backend,
+    put,
     replayed,
     sample,
 )
@@ -115,6 +116,24 @@ class TestTiers(TestCase):
         compiles, executions, _ = self.counts()
         self.assertTrue(0 < compiles <= 4 and executions > 20)
 
+    def test_blocks_that_last_are_compiled_as_a_whole(self, device):
+        def run(x):
+            for weight in weights[x.device.type]:
+                x = (x * weight).flip(0)
+            return x.cpu()
+
+        self.enterContext(mock.patch.object(costs, "SAVED_BY_TENSOR", costs.PRICE_OF_TENSOR / 2))
+        host, executions = sample(LARGE), []
+        weights = {"cpu": [sample(1, seed=seed).sign() for seed in range(101)]}
+        weights["xlite"] = put(weights["cpu"], device)
+        for _ in range(14):
+            self.assertEqual(run(host.to(device)), run(host))
+            executions.append(self.counts()[1])
+        self.assertTrue(max(executions) >= 99 and executions[-1] == 1, executions)
+        with torch.xlite.strict():
+            run(host.to(device))
+        self.assertGreaterEqual(self.counts()[1], 99)
+
     def test_the_ops_around_one_that_changes_are_compiled(self, device):
         def run(x, row):
             for length in range(2, 2 * ledger.REGULAR):
@@ -179,7 +198,7 @@ class TestTiers(TestCase):
         with mock.patch.multiple(costs, SAVED_BY_TENSOR=costs.PRICE_OF_TENSOR / 2):
             self.assertMatchesCpu(run, device, torch.arange(24).view(2, 12) % 11)
         compiles, executions, _ = self.counts()
-        self.assertTrue(compiles <= 3 and executions >= 8, (compiles, executions))
+        self.assertTrue(2 <= compiles <= 4 and executions >= 8, (compiles, executions))
 
     @parametrize("dtype", [torch.float32, torch.bfloat16])
     def test_a_small_write_is_in_place_in_every_tier(self, device, dtype):

@@ -35,6 +35,8 @@ class Program:
     buffers: Any = None
     """What its backend must know to give it those."""
     library_calls: Counter[str] = dataclasses.field(default_factory=Counter)
+    better: "Program | None" = None
+    """For one in blocks: the same as a whole, once that has paid. `strict()` never takes it."""
     handlers: list[Any] = dataclasses.field(default_factory=list)
     """What `_compat.execute` keeps between runs."""
     saving: float | None = None
@@ -58,6 +60,12 @@ class Program:
         """What XLA runs for it."""
         every = [stage.program for stage in self.stages] or [self]
         return tuple(program for program in every if program.executable is not None)
+
+    @functools.cached_property
+    def has_layers(self) -> bool:
+        """Whether its stages share a few programs and, unlike a loop's, have their own inputs."""
+        distinct = {stage.program for stage in self.stages}
+        return 2 * len(distinct) < len(self.stages) <= len(self.inputs)
 
     def arguments(self, arrays: Sequence[T], words: bytes, put: Any) -> list[T]:
         """From an array for each input."""

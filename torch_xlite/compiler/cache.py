@@ -82,7 +82,8 @@ class ProgramCache:
 def _mappings(program: Program) -> int:
     """A bound on the program's mappings: up to three for each kernel, and a few of its own."""
     if program.executable is None:
-        return 1
+        better = program.better.executables if program.better else ()
+        return 1 + sum(map(_mappings, better))
     return 6 + 3 * len(program.executable.hlo_modules()[0].computations())
 
 

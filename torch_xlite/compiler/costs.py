@@ -9,6 +9,8 @@ SAVED_BY_TENSOR, SAVED_BY_BYTE = 1.5e-6, 1.5e-10
 """What a program saves on each tensor that an op writes, and on each of its bytes."""
 FLUSH, MOVE = 6e-5, 2e-5
 """What a flush adds, and each tensor that changes its tier."""
+LOST_IN_BLOCKS = 0.3
+"""The share of its saving that a program loses by running in blocks."""
 MISS, REPLAY = 2e-4, 1e-5
 """What a tape adds that runs op by op after all, and each of its ops."""
 

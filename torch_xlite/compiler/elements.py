@@ -33,7 +33,7 @@ def width(signature: Signature) -> int:
 def chains(row: Sequence[Step]) -> list[Step] | None:
     """For steps of one width. None if an element uses what another writes."""
     columns = zip(*(_elements(step.signature) for step in row))
-    steps, users, written = [], dict[int, set[int]](), set()
+    steps, users, written = [], dict[int, set[int]](), set[int]()
     for place, column in enumerate(columns):
         for (_, slots, words, entry), (part, positions, offsets) in zip(row, column):
             own = tuple(slots[position] for position in positions)

@@ -124,10 +124,18 @@ class Ledger:
 
     def note_hit(self, graph: Graph, program: Program) -> None:
         """A tape has found its program."""
-        if self._heads:
-            if program.saving is None:
-                program.saving = max(0, costs.saving(*costs.written(graph)) - costs.FLUSH)
-            self._settle(program.saving)
+        if program.saving is None:
+            program.saving = max(0, costs.saving(*costs.written(graph)) - costs.FLUSH)
+        self._settle(program.saving)
+
+    def pays_whole(self, graph: Graph, program: Program) -> bool:
+        """Whether a program in blocks has lost what its compile as a whole would cost."""
+        account = self._account((hash(graph),))
+        account.price = account.price or costs.price_of_graph(graph)
+        account.rent += costs.LOST_IN_BLOCKS * (program.saving or 0)
+        if due := account.rent >= account.price and not _is_tier_fixed():
+            account.rent = 0
+        return due
 
     def note_moves(self, tensors: int) -> None:
         """Tensors change their tier. Compiling both sides would save that, and so would neither."""

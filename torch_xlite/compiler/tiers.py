@@ -15,6 +15,23 @@ def compiled(graph: Graph, backend: Backend) -> Program:
     parts = blocks.split(graph)
     if len(parts) <= 1:
         return _whole(graph, backend)
+    program = _in_blocks(graph, parts, backend)
+    programs.add(backend, graph, program)
+    return program
+
+
+def unfolded(graph: Graph, backend: Backend) -> Program:
+    """A faster program for a graph that has one in blocks. That one keeps it, as its `better`."""
+    program, parts = compiled(graph, backend), blocks.split(graph, folded=False)
+    if len(parts) > 1:
+        program.better = _in_blocks(graph, parts, backend)
+    else:
+        program.better = _stored_or_new(graph, backend)
+    programs.add(backend, graph, program)  # For its new weight.
+    return program.better
+
+
+def _in_blocks(graph: Graph, parts: list[blocks.Block], backend: Backend) -> Program:
     stages = []
     for block in parts:
         try:
@@ -27,9 +44,7 @@ def compiled(graph: Graph, backend: Backend) -> Program:
         )
         stages.append(Stage(inner, read, written, ended, block.entries, block.words, block.done))
     inputs = tuple(slot for slot, stored in enumerate(graph.stored) if stored)
-    program = Program.in_stages(inputs, tuple(graph.results()), stages)
-    programs.add(backend, graph, program)
-    return program
+    return Program.in_stages(inputs, tuple(graph.results()), stages)
 
 
 def missing(graph: Graph, backend: Backend) -> set[Graph]:
@@ -39,8 +54,12 @@ def missing(graph: Graph, backend: Backend) -> set[Graph]:
 
 def _whole(graph: Graph, backend: Backend) -> Program:
     if (program := programs.get(backend, graph)) is None:
-        if (program := disk.load(graph, backend)) is None:
-            program = compile_graph(graph, backend)
-            disk.store(graph, backend, program)
-        programs.add(backend, graph, program)
+        programs.add(backend, graph, program := _stored_or_new(graph, backend))
+    return program
+
+
+def _stored_or_new(graph: Graph, backend: Backend) -> Program:
+    if (program := disk.load(graph, backend)) is None:
+        program = compile_graph(graph, backend)
+        disk.store(graph, backend, program)
     return program

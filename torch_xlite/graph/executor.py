@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch.autograd import profiler
 
 from torch_xlite import _C
-from torch_xlite.backends.portable import Backend, Outcome
+from torch_xlite.backends.portable import Backend, Compile, Outcome
 from torch_xlite.backends.program import Program
 from torch_xlite.compiler import stages, tiers
 from torch_xlite.compiler.cache import programs
@@ -124,24 +124,37 @@ class Executor:
         if program is None and store.restore_dtypes(run.graph, run.slots):
             run = Run(*parts)
             program = programs.get(backend, run.graph)
+        forced = modes.strict or pending.taken < self.strict_until or not backend.interprets
+        free = self.compiles and not (forced or op_by_op)
         if program is not None:
-            self.ledger.note_hit(run.graph, program)
-            self._launch(run, program, cause, awaited)
-        elif (
-            modes.strict
-            or pending.taken < self.strict_until
-            or not backend.interprets
-            or (self.compiles and not op_by_op and self.ledger.pays(run.graph, backend))
-        ):
-            run.seconds, run.job = -time.perf_counter(), Job(functools.partial(_get, run, backend))
-            self._compiling = run
-            self.worker.submit(run.job)
+            if not forced:
+                self.ledger.note_hit(run.graph, program)
+            better = None if forced else program.better
+            improves = free and program.has_layers and not better
+            if improves and self.ledger.pays_whole(run.graph, program):
+                self._compile(run, tiers.unfolded)
+            else:
+                self._launch(run, better or program, cause, awaited)
+        elif forced or (free and self.ledger.pays(run.graph, backend)):
+            self._compile(run, tiers.compiled)
         else:
             with observers.span("interpret"):
                 _C.call_cleanly(functools.partial(self._replay, run))
             counts.interpreted += 1
             for listener in observers.listeners:
                 listener.on_flush(cause, run.graph, backend, Way.INTERPRETED, 0.0)
+
+    def _compile(self, run: Run, get: Compile) -> None:
+        def job() -> Program:
+            before = counts.compiles, counts.disk_cache_hits
+            program = get(run.graph, backend)
+            loaded = counts.compiles == before[0] and counts.disk_cache_hits > before[1]
+            run.way = Way.LOADED if loaded else Way.COMPILED
+            return program
+
+        backend, self._compiling = self.store.backend, run
+        run.seconds, run.job = -time.perf_counter(), Job(job)
+        self.worker.submit(run.job)
 
     def _replay(self, run: Run) -> None:
         """Run the entries one by one, in place, until a signal's handler is due."""
@@ -243,14 +256,6 @@ class Executor:
         self._dead -= slots
         if self.failures:
             self.failures.forget(slots)
-
-
-def _get(run: Run, backend: Backend) -> Program:
-    before = counts.compiles, counts.disk_cache_hits
-    program = tiers.compiled(run.graph, backend)
-    loaded = counts.compiles == before[0] and counts.disk_cache_hits > before[1]
-    run.way = Way.LOADED if loaded else Way.COMPILED
-    return program
 
 
 def _execute(backend: Backend, run: Run, arrays: list[Any], dead: list[Any]) -> Outcome:

@@ -137,7 +137,7 @@ class Tape:
         """Free the slots of deleted tensors, unless a program is likely to want their buffers."""
         calls, taken = self._uncollected
         self._uncollected = calls + 1 if taken == self.pending.taken else 0, self.pending.taken
-        if self._uncollected[0] >= MAX_UNCOLLECTED:
+        if self._uncollected[0] >= MAX_UNCOLLECTED and self.capture is None:
             self._drive(self._collect())
 
     def lend(self, slots: dict[int, Any]) -> bool:
