@@ -1,5 +1,6 @@
 """One of the two processes of test_distributed.py. Usage: distributed_rank.py RANK FOLDER."""
 
+import contextlib
 import datetime
 import os
 import sys
@@ -208,7 +209,8 @@ def a_dead_peer_raises():
 if __name__ == "__main__":
     timeout = datetime.timedelta(minutes=5)
     dist.init_process_group(None, (FOLDER / "store").as_uri(), timeout, world_size=2, rank=RANK)
-    with torch.xlite.strict():
+    # One rank compiles everything, and the other starts in the first tier.
+    with torch.xlite.strict() if RANK else contextlib.nullcontext():
         collectives()
         a_group_named_gloo()
         strided_tensors_objects_and_polling()

@@ -39,7 +39,7 @@ def test_the_package_may_still_be_imported_first():
     assert run_script(script, XLITE_AUTOLOAD="1").strip() == "xlite:0"
 
 
-@pytest.mark.parametrize(("value", "interpreted"), [("1", 0), ("", 3)])
+@pytest.mark.parametrize(("value", "interpreted"), [("1", 0), ("", 6)])
 def test_a_whole_process_can_be_strict(value, interpreted):
     script = """
         import torch, torch_xlite

@@ -43,6 +43,7 @@ class TestDiskCache(TestCase):
         self.assertEqual(self.folder.stat().st_mode & 0o777, 0o700)
 
     def test_racing_processes_share_it(self, device):
+        self.enterContext(mock.patch.dict(os.environ, XLITE_STRICT="1"))
         with ThreadPoolExecutor(2) as pool:
             for output in pool.map(run_script, [SCRIPT] * 2):
                 self.assertIn("[[2.0, 0.0], [1.0, 2.0]]", output)

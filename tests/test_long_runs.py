@@ -1,5 +1,6 @@
 """Memory, mappings, signatures and programs stay bounded however long a program runs."""
 
+import contextlib
 import ctypes
 import gc
 import resource
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import jax
 import pytest
 import torch
-from support import forget_programs
+from support import forget_programs, op_by_op, replayed
 
 from torch_xlite.compiler import cache
 from torch_xlite.graph import signatures, tape
@@ -68,6 +69,13 @@ def sizes(quick, long):
     return pytest.mark.parametrize("count", [quick, pytest.param(long, marks=pytest.mark.slow)])
 
 
+@pytest.fixture(params=[op_by_op, torch.xlite.strict], ids=lambda tier: tier.__name__)
+def each_tier(request):
+    with request.param():
+        yield
+
+
+@pytest.mark.usefixtures("each_tier")
 @sizes(20_000, 1_000_000)
 def test_dependent_ops_with_no_read(count, monkeypatch):
     monkeypatch.setattr(tape, "MAX_OPS", min(tape.MAX_OPS, count // 200))
@@ -80,6 +88,7 @@ def test_dependent_ops_with_no_read(count, monkeypatch):
     assert latest[0].tolist() == [sum(range(count))] * 4
 
 
+@pytest.mark.usefixtures("each_tier")
 @sizes(200, 10_000)
 def test_training_with_a_moving_learning_rate(count):
     model = torch.nn.Linear(4, 2).to(DEVICE)
@@ -96,13 +105,15 @@ def test_training_with_a_moving_learning_rate(count):
     assert model.weight.abs().max().item() < 0.05
 
 
+@pytest.mark.parametrize("tier", [contextlib.nullcontext, replayed])
 @sizes(400, 20_000)
-def test_distinct_shapes(count):
+def test_distinct_shapes(count, tier):
     def step(index):
         assert (torch.ones(index + 1, device=DEVICE) * 2).sum().item() == 2 * index + 2
 
     # With ever larger tensors, what malloc keeps of freed memory swings by 200 MiB.
-    grown = growth(step, count, resident_in_use)
+    with tier():
+        grown = growth(step, count, resident_in_use)
     assert grown.compiles == 0 and grown.mappings < 64 and grown.arrays < 8, grown
     # The cache of plans fills and is emptied.
     assert grown.signatures <= 1 << 14 and grown.resident < 128 * MIB, grown
@@ -131,6 +142,7 @@ def test_unloaded_programs_give_back_their_mappings(count, monkeypatch):
     assert 10 < max(added) <= cache.MAX_MAPPINGS, added
 
 
+@pytest.mark.usefixtures("each_tier")
 def test_deleting_a_tensor_gives_its_memory_back():
     x = torch.ones(32 * MIB, device=DEVICE)
     torch.xlite.synchronize()

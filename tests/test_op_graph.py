@@ -25,7 +25,7 @@ class TestOpGraph(TestCase):
         self.assertExpectedInline(
             pending(),
             """\
-def program(s0: float32[3, 4]):
+def program(s0: float32[12]):
     t0 = view(s0, [3, 3], [4, 1], $0)  # float32[3, 3]
     t1 = mul.Tensor(t0, $1)  # float32[3, 3]
     t2 = sum(t1)  # float32[]

@@ -62,7 +62,7 @@ class TestPretrained(TestCase):
 
 
 class TestGeneration(TestCase):
-    """As a user runs it: the first steps are compiled, and the rest run op by op."""
+    """As a user runs it: each step has new shapes, and runs in the first tier."""
 
     strict = False
 
@@ -84,7 +84,7 @@ def test_the_example_with_a_pipeline():
     on_cpu = transformers.pipeline("text-generation", MODELS["gpt2"][0], device="cpu")
     (expected,) = on_cpu("The capital of France is", max_new_tokens=12, do_sample=False)
     assert printed.startswith(expected["generated_text"])
-    assert "fallbacks=Counter()" in printed and "compiles=0" not in printed
+    assert "fallbacks=Counter()" in printed and "interpreted=0" not in printed
 
 
 instantiate(TestPretrained, globals())

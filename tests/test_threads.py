@@ -3,6 +3,7 @@
 import copy
 import gc
 import multiprocessing
+import random
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support import TestCase, filled, instantiate, run_python, sample
+from support import TestCase, deciding, filled, instantiate, run_python, sample
+from torch.testing._internal.common_utils import parametrize
 from torch.utils.data import DataLoader
 
 from torch_xlite.graph.tape import tapes
@@ -61,11 +63,18 @@ def in_forked_child(function):
 class TestThreads(TestCase):
     strict = False  # Interleaved tapes never repeat.
 
+    def run_at_once(self, share):
+        """That share of the ops. The others are recorded, and then run op by op."""
+        coin = random.Random(0).random
+        self.enterContext(deciding(lambda: coin() < share, lambda: False))
+
     def switch_threads_often(self):
         self.addCleanup(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(1e-5)
 
-    def test_threads_train_side_by_side(self, device):
+    @parametrize("share", [1, 0.5, 0], name_fn=lambda share: str(int(100 * share)))
+    def test_threads_train_side_by_side(self, device, share):
+        self.run_at_once(share)
         model = filled(torch.nn.Linear(3, 2))
 
         def train(seed, where):
@@ -82,7 +91,10 @@ class TestThreads(TestCase):
             actual = list(pool.map(train, range(4), [device, device, device, "xlite:1"]))
         self.assertEqual(actual, [train(seed, "cpu") for seed in range(4)])
 
-    def test_tensors_are_freed_by_other_threads_and_by_the_collector(self, device):
+    @parametrize("share", [1, 0.5, 0], name_fn=lambda share: str(int(100 * share)))
+    def test_tensors_are_freed_by_other_threads_and_by_the_collector(self, device, share):
+        self.run_at_once(share)
+
         class Cycle:
             def __init__(self, tensor):
                 self.tensor, self.itself = tensor, self
@@ -93,7 +105,8 @@ class TestThreads(TestCase):
         self.switch_threads_often()
         self.addCleanup(gc.set_threshold, *gc.get_threshold())
         total, finalized = torch.zeros(2).to(device), torch.zeros(2).to(device)
-        stored = len(tapes[total.device.index].store.arrays)
+        store = tapes[total.device.index].store
+        stored = len(store.arrays) + len(store.hosts) + 2  # Those two may go to the tape.
         gc.set_threshold(23, 10, 10**6)
         with ThreadPoolExecutor(2) as pool:
             for step in range(1, 101):
@@ -105,7 +118,7 @@ class TestThreads(TestCase):
         gc.collect()
         self.assertEqual(finalized.tolist(), [100, 100])
         torch.xlite.synchronize()
-        self.assertLessEqual(len(tapes[total.device.index].store.arrays), stored)
+        self.assertLessEqual(len(store.arrays) + len(store.hosts), stored)
 
     def test_forked_workers_load_data_after_the_device_was_used(self, device):
         total = torch.zeros(2, device=device).add_(1)

@@ -1,5 +1,6 @@
 """Writes docs/coverage.md from the log of a run: `python -m conformance.report LOG PAGE`."""
 
+import re
 import sys
 from collections import Counter, defaultdict
 from importlib.metadata import version
@@ -182,7 +183,9 @@ def describe_dtypes(records):
 
 
 def main(log_path, page):
-    records = log.read(log_path)
+    # The other tests here say nothing of XLA's answers.
+    about = re.compile(r"test_(ops|modules|optimizers|foreach|refs)\.py")
+    records = {test: record for test, record in log.read(log_path).items() if about.search(test)}
     if not records:
         return f"{log_path} has no tests of this source with these versions, so {page} is unchanged"
     failures = [test for test, r in records.items() if r["outcome"] in ("failed", "crashed")]

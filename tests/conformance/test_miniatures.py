@@ -59,10 +59,10 @@ def test_miniatures_of_pytorchs_samples(part):
 
     def with_gradients(op, sample):
         sample = moved(op, sample, "xlite:1")  # The other tests have left plans for the first.
-        with torch.autograd.set_multithreading_enabled(False), mock.patch.object(tapes, "flush"):
+        with mock.patch.object(tapes, "flush"):
             pull_back(call(op, sample), [x for x in tensors_in(sample) if x.requires_grad])
 
-    with mock.patch.object(dispatch, "probe", both_ways):
+    with mock.patch.object(dispatch, "probe", both_ways), torch.xlite.strict():
         for op in DENSE[part::4]:
             if torch.float32 not in op.supported_dtypes("cpu"):
                 continue

@@ -37,7 +37,7 @@ class TestOps(support.TestCase):
     def choose(self, op, dtype, samples, count):
         kind = self._testMethodName.removeprefix("test_").rsplit(f"_{op.formatted_name}_xlite")[0]
         # A gap need not show in every sample.
-        count = None if find_gap(op.full_name, kind, dtype) else count
+        count = None if (gap := find_gap(op.full_name, kind, dtype)) and gap.everywhere else count
         chosen = some(samples, count, op.full_name, kind, dtype)
         facts = {"entry": op.full_name, "kind": kind, "dtype": name_of(dtype)}
         for name, value in {**facts, "samples": len(samples), "chosen": len(chosen)}.items():
