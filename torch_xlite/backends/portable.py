@@ -26,12 +26,14 @@ DISABLED_PASSES = (
     "algsimp",  # It rewrites x / c, log(exp(x)), mask * nan and more into something else.
     "reshape-mover",  # Only `algsimp` cancels what it adds, so it can overflow the stack.
 )
+BARRIER_PASSES = ("cse_barrier_expander", "small-while-loop-hoisting")
+"""On the CPU, the first drops barriers before fusion, and so undoes `Rounding`. The second then
+crashes on one in a loop."""
 COMPILER_OPTIONS: dict[str, Any] = {
     # Or a bfloat16 result would skip its rounding.
     "xla_allow_excess_precision": False,
     # YNNPACK's max and min lose NaNs, so it gets only matrix products.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_disable_hlo_passes": ",".join(DISABLED_PASSES),
 }
 
 
@@ -147,7 +149,9 @@ class Backend:
             return Rounding().run(traced, *arrays)
 
         jitted = jax.jit(function, donate_argnums=range(donated), keep_unused=True)
-        return Lowering(jitted.lower(*traced.in_avals), COMPILER_OPTIONS)
+        passes = DISABLED_PASSES + BARRIER_PASSES * (self.device.platform == "cpu")
+        options = COMPILER_OPTIONS | {"xla_disable_hlo_passes": ",".join(passes)}
+        return Lowering(jitted.lower(*traced.in_avals), options)
 
     def wants_dead_arrays(self, program: Program) -> bool:
         """Whether to free deleted tensors before this program runs, and not after."""

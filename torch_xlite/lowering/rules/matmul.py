@@ -14,6 +14,8 @@ aten = torch.ops.aten
 @lowers(aten.mm, aten.bmm, aten.mv, aten.dot)
 def matmul(a: Array, b: Array) -> Array:
     """The product, with half types accumulated in float32 and not yet rounded."""
+    if a.ndim == b.ndim == 1 and jnp.issubdtype(a.dtype, jnp.floating):
+        return jnp.sum(widen(a) * widen(b))  # XLA's product would add one term after another.
     return jnp.matmul(a, b, preferred_element_type=opmath(a.dtype))
 
 
