@@ -38,6 +38,12 @@ class AccuracyCase(support.TestCase):
 
 
 class TestSums(AccuracyCase):
+    def test_saturated_attention_gives_its_queries_no_gradient(self, device):
+        q = 60 * F.normalize(sample(1, 1, 9, 4), dim=-1)
+        q, v, grad = (x.half().to(device) for x in (q, sample(1, 1, 9, 4, seed=1), q.flip(2) / 7))
+        attend = with_gradient(lambda x: F.scaled_dot_product_attention(x, q.detach(), v))
+        self.assertEqual(attend(q, grad)[1].abs().max().item(), 0, rtol=0, atol=0)
+
     def test_the_tail_of_gelu_in_double_precision(self, device):
         x = torch.linspace(-9, -5, 1000, dtype=torch.float64)
         self.assertNearDouble(

@@ -71,11 +71,15 @@ def attention_backward(
     scale, heads = _scale(q, scale), k.shape[1]
     k, v = _ungrouped(k, q), _ungrouped(v, q)
     expected = jnp.sum(widen(grad) * widen(output), -1, keepdims=True)
+    is_half = opmath(q.dtype) != q.dtype
     grad_q, grad_k, grad_v = [], [], []
     for rows, columns in _blocks(q, k, causal):
         scores = _masked(_dot(q[rows], k[columns], 3, 3) * scale, attn_mask, causal, rows, columns)
         weights = jnp.exp(scores - log_total[rows][..., None])
-        grad_scores = weights * (_dot(grad[rows], v[columns], 3, 3) - expected[rows])
+        grad_weights = _dot(grad[rows], v[columns], 3, 3)
+        # The output of a half type is rounded, and would not cancel where one key has all weight.
+        mean = (weights * grad_weights).sum(-1, keepdims=True) if is_half else expected[rows]
+        grad_scores = weights * (grad_weights - mean)
         grad_q.append(_dot(grad_scores, k[columns], 3, 2) * scale)
         grad_k.append(_dot(grad_scores, q[rows], 2, 2) * scale)
         grad_v.append(_dot(weights, grad[rows], 2, 2))
