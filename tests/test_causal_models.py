@@ -54,9 +54,6 @@ def test_loss_and_gradients(architecture):
     # Some gradients cancel, as that of the keys' bias does, and hold only the others' rounding.
     noise = 1e-6 * max(gradient.abs().max().item() for gradient in expected.values())
     assert noise > 0
-    in_double = functools.cache(lambda: step(copy.deepcopy(model).double(), architecture, "cpu")[1])
     for name, gradient in expected.items():
         atol = 1e-4 * gradient.abs().max().item() + noise
-        if not torch.allclose(actual[name], gradient, rtol=0, atol=atol):
-            gradient = in_double()[name].float()  # The CPU's own error may be half the tolerance.
         torch.testing.assert_close({name: actual[name]}, {name: gradient}, rtol=0, atol=atol)
