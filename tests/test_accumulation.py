@@ -38,11 +38,25 @@ class AccuracyCase(support.TestCase):
 
 
 class TestSums(AccuracyCase):
-    def test_saturated_attention_gives_its_queries_no_gradient(self, device):
+    @dtypes(torch.half, torch.float)
+    def test_saturated_attention_gives_its_queries_no_gradient(self, device, dtype):
         q = 60 * F.normalize(sample(1, 1, 9, 4), dim=-1)
-        q, v, grad = (x.half().to(device) for x in (q, sample(1, 1, 9, 4, seed=1), q.flip(2) / 7))
+        q, v, grad = (x.to(device, dtype) for x in (q, sample(1, 1, 9, 4, seed=1), q.flip(2) / 7))
         attend = with_gradient(lambda x: F.scaled_dot_product_attention(x, q.detach(), v))
         self.assertEqual(attend(q, grad)[1].abs().max().item(), 0, rtol=0, atol=0)
+
+    def test_attention_with_large_scores_loses_no_gradient_of_its_values(self, device):
+        q, k, v = (30 * sample(1, 1, 9, 4, seed=seed).to(device) for seed in range(3))
+        attend = with_gradient(lambda x: F.scaled_dot_product_attention(q, k[:, :, :1] + k / 99, x))
+        self.assertEqual(attend(v, torch.ones_like(v))[1].sum().item(), 36, rtol=2e-7, atol=0)
+
+    def test_a_short_row_is_summed_as_exactly_as_a_long_one(self, device):
+        support.needs_cpu_backend()
+        self.assertNearDouble(lambda x: x.sum(1), device, sample(500, 30).abs(), rtol=6e-8)
+
+    def test_tiny_products_have_the_bits_of_the_cpu(self, device):
+        a, b = sample(100, 3, 3), sample(100, 3, 2, seed=1)
+        self.assertMatchesCpu(torch.bmm, device, a, b, rtol=0, atol=0)
 
     def test_the_tail_of_gelu_in_double_precision(self, device):
         x = torch.linspace(-9, -5, 1000, dtype=torch.float64)

@@ -59,14 +59,6 @@ GAPS: list[Gap] = [
         one_sample=True,
         everywhere=False,
     ),
-    Gap(
-        "linalg.householder_product",
-        "values",
-        "float32",
-        "With AVX2, one sample's gradient is 5e-6 from the CPU's, relatively, which happens to be "
-        "over four times as exact. Over 200 random inputs, xlite's error is 0.9 times the CPU's.",
-        everywhere=False,
-    ),
 ]
 
 

@@ -21,6 +21,7 @@ MAX_SUMMED_RUN = 1024
 """The same for a sum, whose error grows with the terms that one lane of a vector takes."""
 MAX_ROWS = 32
 """The elements, far apart in memory, that one stage reduces."""
+LANES = 8
 
 _JOIN: dict[str, Callable[[Array, Array], Array]] = {
     "reduce_sum": lax.add,
@@ -39,11 +40,16 @@ NAMES = frozenset({*_JOIN, *_SEARCHES})
 def emit(node: Node, one_by_one: bool) -> Array:
     """`one_by_one` says that XLA will not vectorize it, so that a sum would drift in float32."""
     x, axes = jnp.asarray(node.inputs[0].array), tuple(node.eqn.params["axes"])
-    if math.prod(x.shape[axis] for axis in axes) <= MAX_ROWS or x.size == 0:
+    terms = math.prod(x.shape[axis] for axis in axes)
+    drifts = node.name == "reduce_sum" and x.dtype == np.float32
+    if terms <= MAX_ROWS or x.size == 0:
+        # XLA adds a short row term by term, where ATen uses the lanes of a vector.
+        if drifts and terms > LANES and x.ndim - 1 in axes:
+            return node.bind(x.astype(np.float64))[0].astype(x.dtype)
         return node.bind(x)[0]
     if node.name in _SEARCHES:
         return _search(_SEARCHES[node.name], x, axes[0]).astype(node.outputs[0].aval.dtype)
-    if one_by_one and node.name == "reduce_sum" and x.dtype == np.float32:
+    if one_by_one and drifts:
         return _reduce(node.name, x.astype(np.float64), set(axes)).astype(x.dtype)
     return _reduce(node.name, x, set(axes))
 

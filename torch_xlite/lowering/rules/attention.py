@@ -47,8 +47,7 @@ def attention(
         peak = jnp.max(scores, -1, keepdims=True)
         peak = jnp.where(peak == -jnp.inf, 0, peak)
         weights = jnp.exp(scores - peak)
-        total = jnp.sum(weights, -1, keepdims=True)
-        total = jnp.where(total == 0, 1, total)  # A query that may see nothing gives zeros.
+        total = _total(weights)
         outputs.append(_dot(weights, v[columns], 3, 2) / total)
         totals.append((peak + jnp.log(total))[..., 0])
     return jnp.concatenate(outputs, 2), jnp.concatenate(totals, 2)
@@ -70,16 +69,14 @@ def attention_backward(
 ) -> tuple[Array, Array, Array]:
     scale, heads = _scale(q, scale), k.shape[1]
     k, v = _ungrouped(k, q), _ungrouped(v, q)
-    expected = jnp.sum(widen(grad) * widen(output), -1, keepdims=True)
-    is_half = opmath(q.dtype) != q.dtype
     grad_q, grad_k, grad_v = [], [], []
     for rows, columns in _blocks(q, k, causal):
         scores = _masked(_dot(q[rows], k[columns], 3, 3) * scale, attn_mask, causal, rows, columns)
         weights = jnp.exp(scores - log_total[rows][..., None])
         grad_weights = _dot(grad[rows], v[columns], 3, 3)
-        # The output of a half type is rounded, and would not cancel where one key has all weight.
-        mean = (weights * grad_weights).sum(-1, keepdims=True) if is_half else expected[rows]
-        grad_scores = weights * (grad_weights - mean)
+        # The output and `log_total` are rounded, and would not cancel where a key has all weight.
+        weights /= _total(weights)
+        grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdims=True))
         grad_q.append(_dot(grad_scores, k[columns], 3, 2) * scale)
         grad_k.append(_dot(grad_scores, q[rows], 2, 2) * scale)
         grad_v.append(_dot(weights, grad[rows], 2, 2))
@@ -115,6 +112,11 @@ def _masked(scores: Array, bias: Array | None, causal: bool, rows: Block, column
         query, key = (lax.broadcasted_iota(np.int32, scores.shape, axis) for axis in (2, 3))
         scores = jnp.where(key <= query + rows[2].start, scores, -jnp.inf)
     return scores
+
+
+def _total(weights: Array) -> Array:
+    total = jnp.sum(weights, -1, keepdims=True)
+    return jnp.where(total == 0, 1, total)  # A query that may see nothing gives zeros.
 
 
 def _dot(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:

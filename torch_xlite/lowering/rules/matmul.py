@@ -1,6 +1,9 @@
 """Matrix products."""
 
+import math
+
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array
 
@@ -10,12 +13,17 @@ from torch_xlite.lowering.registry import Raw, Scalar, lowers
 
 aten = torch.ops.aten
 
+TINY = 400
+"""A batch of products of fewer terms than this is a plain loop, in ATen too."""
+
 
 @lowers(aten.mm, aten.bmm, aten.mv, aten.dot)
 def matmul(a: Array, b: Array) -> Array:
     """The product, with half types accumulated in float32 and not yet rounded."""
     if a.ndim == b.ndim == 1 and jnp.issubdtype(a.dtype, jnp.floating):
         return jnp.sum(widen(a) * widen(b))  # XLA's product would add one term after another.
+    if a.ndim == 3 and a.dtype == np.float32 and 0 < a.shape[1] * math.prod(b.shape[1:]) < TINY:
+        return jnp.sum(a[..., None] * b[:, None], 2)
     return jnp.matmul(a, b, preferred_element_type=opmath(a.dtype))
 
 
