@@ -1,6 +1,7 @@
 // Storages name slots in place of memory.
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/Allocator.h>
 #include <c10/core/Storage.h>
 
@@ -19,6 +20,7 @@ struct Slot {
   c10::DeviceIndex device;
   // The GIL guards these.
   c10::Storage host = {};
+  at::Tensor made = {};  // The kernel's result that `host` came with, which serves its readers.
   bool on_tape = false;
   int pins = 0;  // While there are any, it stays on the tape.
 };

@@ -34,6 +34,13 @@ bool covers_storage(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
 }
 
+bool stands_for(const at::Tensor& made, const at::Tensor& tensor, const Slot& slot) {
+  return made.defined() && made.storage().is_alias_of(slot.host) &&
+         made.dtype() == tensor.dtype() && made.sizes() == tensor.sizes() &&
+         made.strides() == tensor.strides() && made.storage_offset() == tensor.storage_offset() &&
+         made.is_conj() == tensor.is_conj() && made.is_neg() == tensor.is_neg();
+}
+
 void drop_owner(void* owner) {
   if (!Py_IsInitialized()) return;
   const py::gil_scoped_acquire gil;
@@ -45,6 +52,7 @@ void drop_owner(void* owner) {
 at::Tensor twin(const Operand& operand) {
   const auto& tensor = *operand.tensor;
   auto& slot = *operand.slot;
+  if (!operand.written && stands_for(slot.made, tensor, slot)) return slot.made;
   if (!slot.host) {
     const bool unread = operand.overwritten && covers_storage(tensor);
     auto data = unread ? c10::GetCPUAllocator()->allocate(slot.nbytes) : zeros(slot.nbytes);
@@ -66,7 +74,9 @@ at::Tensor adopt(at::Tensor result, c10::DeviceIndex device) {
   const bool foreign = !result.storage().resizable();
   if (shared || marked || foreign || !covers_storage(result)) result = result.clone();
   auto tensor = allocate(result.sizes(), result.strides(), result.scalar_type(), device);
-  slot_of(tensor.storage()).host = result.storage();
+  auto& slot = slot_of(tensor.storage());
+  slot.host = result.storage();
+  slot.made = std::move(result);
   return tensor;
 }
 
@@ -80,7 +90,10 @@ void follow(const at::Tensor& tensor, const at::Tensor& twin) {
   }
   auto& slot = slot_of(storage);
   const bool moved = slot.host.unsafeGetStorageImpl() != twin.storage().unsafeGetStorageImpl();
-  if (moved && !slot.on_tape) slot.host = twin.storage();
+  if (moved && !slot.on_tape) {
+    slot.host = twin.storage();
+    slot.made.reset();
+  }
   if (tensor.is_conj() != twin.is_conj()) tensor._set_conj(twin.is_conj());
   if (tensor.sizes() != twin.sizes() || tensor.strides() != twin.strides()) {
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(twin.sizes(), twin.strides(),
@@ -92,8 +105,11 @@ Pinned::Pinned(c10::ArrayRef<Operand> operands, py::handle (*hosts)(c10::DeviceI
     : operands_(operands) {
   for (const auto& operand : operands) {
     auto& slot = *operand.slot;
-    if (slot.host) hosts(slot.device)[py::int_(slot.id)] = twin(operand);
-    slot.host = {};
+    if (slot.host) {
+      slot.made.reset();
+      hosts(slot.device)[py::int_(slot.id)] = twin(operand);
+      slot.host = {};
+    }
     slot.on_tape = true;
     ++slot.pins;
   }

@@ -24,6 +24,8 @@ namespace {
 constexpr size_t kMaxPlans = 1 << 14;
 // A flush frees the tape's deleted tensors, but none may come while ops run at once.
 constexpr size_t kMaxDeadBytes = 1 << 24;
+// An op on so few elements takes less time than letting go of the GIL.
+constexpr int64_t kMaxTiny = 1 << 10;
 
 // The fields of graph.call.Planner.
 struct Op {
@@ -37,8 +39,8 @@ struct Op {
 
 // The fields of graph.call.Plan.
 struct Plan {
-  py::object function;               // Takes (signature, slots, words, caller), or the
-  py::object signature;              // arguments if this is None.
+  py::object function;               // Takes an entry of the tape, or the arguments
+  py::object signature;              // if this is None.
   std::vector<c10::IValue> results;  // Meta tensors stand for those to allocate.
   std::optional<uint64_t> draws;
 };
@@ -133,6 +135,13 @@ c10::IValue instantiate(const c10::IValue& result, c10::DeviceIndex device, Slot
   return tensor;
 }
 
+// pybind11's own call builds a tuple.
+py::object call_with(py::handle function, py::handle argument) {
+  auto* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 void record(const Op& op, const Plan& plan, Call& call, c10::ArrayRef<c10::IValue> arguments,
             Results& results) {
   const Pinned pinned(call.operands, hosts_of);
@@ -153,11 +162,11 @@ void record(const Op& op, const Plan& plan, Call& call, c10::ArrayRef<c10::IValu
     PyTuple_SET_ITEM(slots.ptr(), i, py::int_(ids[i]).release().ptr());
   }
   const py::bytes words(reinterpret_cast<char*>(call.words.data()), call.words.size_in_bytes());
-  const py::int_ thread(caller());
-  PyObject* entry[] = {plan.signature.ptr(), slots.ptr(), words.ptr(), thread.ptr()};
-  const auto done = py::reinterpret_steal<py::object>(
-      PyObject_Vectorcall(plan.function.ptr(), entry, std::size(entry), nullptr));
-  if (!done) throw py::error_already_set();
+  const auto entry = py::make_tuple(plan.signature, slots, words, caller());
+  // Neither can be in a cycle, and a long tape would bring on full collections.
+  PyObject_GC_UnTrack(slots.ptr());
+  PyObject_GC_UnTrack(entry.ptr());
+  call_with(plan.function, entry);
 }
 
 // A backward pass, and a recomputation within one, are places to cut the tape.
@@ -209,10 +218,7 @@ bool runs_at_once(const Op& op, const Call& call, bool planned,
   }
   if (call.mixed || (planned && !op.host->reads && !tape.entries.empty())) return false;
   const auto key = op.host->reads ? py::object(py::none()) : py::int_(KeyHash()(call.key()));
-  const auto now =
-      py::reinterpret_steal<py::object>(PyObject_CallOneArg(tape.runs_now.ptr(), key.ptr()));
-  if (!now) throw py::error_already_set();
-  if (!now.is(py::handle(Py_True))) return false;
+  if (!call_with(tape.runs_now, key).is(py::handle(Py_True))) return false;
   free_dead_slots(call);
   return bring_to_host(call);
 }
@@ -224,7 +230,9 @@ bool run_at_once(const Op& op, const c10::OperatorHandle& handle, const Call& ca
   std::optional<OneThread> alone;
   if (is_transfer(op, call) && call.operands[0].tensor->nbytes() <= OneThread::kMaxCopy)
     alone.emplace();
-  const py::gil_scoped_release others;
+  const auto tiny = [](const Operand& operand) { return operand.tensor->numel() <= kMaxTiny; };
+  std::optional<py::gil_scoped_release> others;
+  if (call.operands.empty() || !std::ranges::all_of(call.operands, tiny)) others.emplace();
   return on_host.run(op.aliases, results);
 } catch (const std::exception& error) {
   const bool lacks_memory = std::strstr(error.what(), "DefaultCPUAllocator") != nullptr;

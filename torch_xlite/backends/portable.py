@@ -153,10 +153,6 @@ class Backend:
         options = COMPILER_OPTIONS | {"xla_disable_hlo_passes": ",".join(passes)}
         return Lowering(jitted.lower(*traced.in_avals), options)
 
-    def wants_dead_arrays(self, program: Program) -> bool:
-        """Whether to free deleted tensors before this program runs, and not after."""
-        return program.new_bytes >= 1 << 25
-
     def execute(self, program: Program, arguments: list[Array], dead: list[Array]) -> Outcome:
         """Run a compiled program to its end. `dead` holds the last references to its arrays."""
         dead.clear()
@@ -178,7 +174,8 @@ class Backend:
 
     def _outcome(self, program: Program, results: list[Array]) -> Outcome:
         results[-1].block_until_ready()
-        return Outcome(results[: len(program.outputs)], program.failures(results, self.get))
+        failures = program.failures(results, self.get) if program.checks else {}
+        return Outcome(results[: len(program.outputs)], failures)
 
 
 def _unguarded(transfer: Callable[..., T], *arguments: Any) -> T:

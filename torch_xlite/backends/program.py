@@ -34,6 +34,8 @@ class Program:
     checks: list[Check] = dataclasses.field(default_factory=list)
     buffers: Any = None
     """What its backend must know to give it those."""
+    recycles: bool = False
+    """Whether some of those may be the buffers of deleted tensors."""
     library_calls: Counter[str] = dataclasses.field(default_factory=Counter)
     better: "Program | None" = None
     """For one in blocks: the same as a whole, once that has paid. `strict()` never takes it."""
@@ -74,11 +76,16 @@ class Program:
     def failures(self, results: Sequence[Array], get: Any) -> dict[int, Failure]:
         """For each entry with a check that failed in this run, the first."""
         found: dict[int, Failure] = {}
-        verdicts = get(results[len(self.outputs)]).tolist() if self.checks else ()
+        verdicts = get(results[len(self.outputs)]).tolist()
         for check, verdict in zip(self.checks, verdicts):
             if verdict != PASSED and check.entry not in found:
                 found[check.entry] = check.failure(verdict)
         return found
+
+    @functools.cached_property
+    def wants_dead_arrays(self) -> bool:
+        """Whether to free deleted tensors before it runs, and not after."""
+        return any(each.recycles or each.new_bytes >= 1 << 25 for each in self.executables)
 
     @functools.cached_property
     def new_bytes(self) -> int:

@@ -86,14 +86,8 @@ def split(graph: Graph, folded: bool = True) -> list[Block]:
     stored, blocks = list(graph.stored), list[Block]()
     for start, end in itertools.pairwise(ends):
         signatures, slots, words, entries = zip(*steps[start:end])
-        used = list(itertools.chain.from_iterable(slots))
-        numbers = dict(zip(dict.fromkeys(used), itertools.count()))
-        part = Graph(
-            signatures,
-            tuple(map(numbers.__getitem__, used)),
-            tuple(map(stored.__getitem__, numbers)),
-            tuple(graph.dead[slot] and last_use[slot] < end for slot in numbers),
-        )
+        ended = {s for each in slots for s in each if graph.dead[s] and last_use[s] < end}
+        part, numbers = Graph.of(signatures, slots, stored.__getitem__, ended.__contains__)
         own = tuple(numbers)
         for number, spec in part.results().items() if len(ends) > 2 else ():
             stored[own[number]] = Stored(spec)

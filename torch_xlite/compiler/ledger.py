@@ -69,7 +69,7 @@ class Ledger:
 
     def runs_now(self, key: int | None) -> bool:
         """For a call with this key, or with None one that reads values. Every op pays for this."""
-        if modes.strict.holders:
+        if modes.strict:
             return False
         if key in self._hot and (self._taking or key in self._heads):
             if not self._taking:

@@ -180,7 +180,7 @@ class _Apply(torch.autograd.Function):
         ]
         signature = _signature(traced, tuple(map(Layout.of, inputs + outputs)))
         entry = signature, tuple(map(_C.slot, inputs + outputs)), b"", _C.caller()
-        _C.on_tape(inputs + outputs, lambda: tapes[device.index].record(*entry))
+        _C.on_tape(inputs + outputs, lambda: tapes[device.index].record(entry))
         return tuple(outputs)
 
     @staticmethod

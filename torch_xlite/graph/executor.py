@@ -38,6 +38,8 @@ QUICK = 3e-4
 BRIEF = 0.5
 """The same for a program that the caller would wait for. Ctrl-C waits for it too."""
 
+_CALLER = operator.itemgetter(3)
+
 
 class Part(NamedTuple):
     """Some consecutive entries."""
@@ -103,19 +105,22 @@ class Executor:
         if stopped:
             self.pending.put_back(run.stop_after(*stopped))
         self.store.update(run.outputs, outputs, run.program.specs)
-        self._end(run, {run.places[entry]: failure for entry, failure in failed.items()})
+        if failed or run.troubled:
+            self._follow(run, {run.places[entry]: failure for entry, failure in failed.items()})
+        self._bury(run.dead)
 
     def _prepare(self, cause: str, awaited: bool) -> None:
         """Launch the first part of the tape, or start its compile, or cut it further."""
         store, pending = self.store, self.pending
         if (backend := store.backend.successor()) is not store.backend:
             store.move_to(backend)
-        length, op_by_op = self._parts.pop(0) if self._parts else Part(len(pending.entries))
-        entries = pending.entries[:length]
-        if len(set(map(operator.itemgetter(3), entries))) > 1:
+        length, op_by_op = self._parts.pop(0) if self._parts else (None, False)
+        entries, failed = pending.entries[:length], {}
+        if len(set(map(_CALLER, entries))) > 1:
             del entries[independent(entries) :]
-        places = range(pending.taken, pending.taken + len(entries))
-        failed = {p - places[0]: f for p, f in self._failed.items() if p in places}
+        if self._failed:
+            places = range(pending.taken, pending.taken + len(entries))
+            failed = {p - places[0]: f for p, f in self._failed.items() if p in places}
         if store.hosts:
             self.ledger.note_moves(store.to_arrays(slots_of(entries)))
         parts = entries, pending.taken, self._unneeded(len(entries)), store, self.failures, failed
@@ -190,10 +195,9 @@ class Executor:
 
     def _launch(self, run: Run, program: Program, cause: str, awaited: bool) -> None:
         store, backend = self.store, self.store.backend
-        run.program, run.outputs = program, [run.slots[number] for number in program.outputs]
-        arrays = [store.arrays[run.slots[number]] for number in program.inputs]
-        early = any(map(backend.wants_dead_arrays, program.executables))
-        dead = store.drop(run.dead - run.numbers.keys()) if early else []
+        run.program, run.outputs = program, list(map(run.slots.__getitem__, program.outputs))
+        arrays = list(map(store.arrays.__getitem__, map(run.slots.__getitem__, program.inputs)))
+        dead = store.take(run.dead - run.numbers.keys()) if program.wants_dead_arrays else []
         run.job = Job(functools.partial(_execute, backend, run, arrays, dead))
         if profiler._is_profiler_enabled:
             with observers.span("run"):
@@ -214,12 +218,10 @@ class Executor:
         if run.seconds and not modes.strict:  # This raises if warnings are errors.
             observers.repeats.count(run.way, "a new program")
 
-    def _end(self, run: Run, failed: dict[int, Failure]) -> None:
-        if failed or run.troubled:
-            self.failures.follow(run.entries, failed | run.failed)
-            for place in run.failed:
-                del self._failed[run.first + place]
-        self._bury(run.dead)
+    def _follow(self, run: Run, failed: dict[int, Failure]) -> None:
+        self.failures.follow(run.entries, failed | run.failed)
+        for place in run.failed:
+            del self._failed[run.first + place]
 
     def _recover(self, run: Run, error: Exception) -> None:
         """Try a run that broke off again, unless it had already taken over its inputs."""
@@ -227,7 +229,8 @@ class Executor:
         if gone := {slot for slot in inputs if self.store.arrays[slot].is_deleted()}:
             failure = lost_to(error, "finish a program")
             self.store.drop(gone)
-            self._end(run, dict.fromkeys(run.places, failure))
+            self._follow(run, dict.fromkeys(run.places, failure))
+            self._bury(run.dead)
             self.failures.lose(gone - run.dead, failure)
         else:
             self.pending.put_back(run.entries)
@@ -249,7 +252,8 @@ class Executor:
     def _unneeded(self, after: int) -> set[int]:
         """The dead slots that no op needs, from this place on the tape."""
         self._dead.update(_C.drain_dead_slots(self.store.backend.index))
-        return self._dead.difference(slots_of(self.pending.entries[after:]))
+        later = self.pending.entries[after:]
+        return self._dead.difference(slots_of(later)) if later else self._dead.copy()
 
     def _bury(self, slots: set[int]) -> None:
         self.store.drop(slots)

@@ -23,7 +23,7 @@ class Pending:
         self.entries: list[Entry] = []
         self.taken = 0
         """How many entries came before these."""
-        self._scan = _Scan()
+        self._scan: _Scan | None = None
 
     @property
     def end(self) -> int:
@@ -37,14 +37,14 @@ class Pending:
 
     def take(self, count: int) -> None:
         del self.entries[:count]
-        self.taken, self._scan = self.taken + count, _Scan()
+        self.taken, self._scan = self.taken + count, None
 
     def put_back(self, entries: Sequence[Entry]) -> None:
         self.entries[:0] = entries
-        self.taken, self._scan = self.taken - len(entries), _Scan()
+        self.taken, self._scan = self.taken - len(entries), None
 
     def _scanned(self) -> _Scan:
-        scan = self._scan
+        scan = self._scan = self._scan or _Scan()
         count = scan.count
         if new := self.entries[count:]:
             scan.touched.update(slots_of(new))

@@ -1,6 +1,5 @@
 """Some entries from the front of a tape, on their way to being run as one program."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,17 +39,9 @@ class Run:
         if self.troubled:
             self.places = failures.copy().follow(entries, failed)
             entries = [entries[place] for place in self.places]
-        # This runs at every flush, so every loop in it is one of Python's built-in ones.
         signatures, slots, words, _ = zip(*entries) if entries else [()] * 4
-        used = list(itertools.chain.from_iterable(slots))
-        numbers = dict(zip(dict.fromkeys(used), itertools.count()))
-        self.graph = Graph(
-            signatures,
-            tuple(map(numbers.__getitem__, used)),
-            tuple(map(store.stored.get, numbers)),
-            tuple(map(dead.__contains__, numbers)),
-        )
-        self.numbers, self.slots, self.words = numbers, list(numbers), b"".join(words)
+        self.graph, self.numbers = Graph.of(signatures, slots, store.stored.get, dead.__contains__)
+        self.slots, self.words = list(self.numbers), b"".join(words)
         self.outputs: list[int] = []
         """The slots that it writes, once it is launched."""
 

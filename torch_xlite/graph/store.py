@@ -55,15 +55,19 @@ class Store:
         if host.dtype.kind in "iu" and host.itemsize >= 4 and host.size:
             self.indices[slot] = HostIndices(host, int(host.min()), int(host.max()))
 
-    def drop(self, slots: set[int]) -> list[jax.Array]:
-        """Forget these slots, and give those of their arrays that nothing else holds."""
+    def drop(self, slots: set[int]) -> None:
         for slot in self.hosts.keys() & slots if self.hosts else ():
             del self.hosts[slot]
-        present = self.arrays.keys() & slots
-        for slot in self.indices.keys() & present:
-            del self.indices[slot]
-        dropped = zip(map(self.arrays.pop, present), map(self.stored.pop, present))
-        return [array for array, stored in dropped if not stored.shared]
+        for slot in slots.intersection(self.arrays) if len(slots) > len(self.arrays) else slots:
+            if self.arrays.pop(slot, None) is not None:
+                del self.stored[slot]
+                self.indices.pop(slot, None)
+
+    def take(self, slots: set[int]) -> list[jax.Array]:
+        """Drop these slots, and give those of their arrays that nothing else holds."""
+        own = [self.arrays[s] for s in self.arrays.keys() & slots if not self.stored[s].shared]
+        self.drop(slots)
+        return own
 
     def to_arrays(self, slots: Iterable[int]) -> int:
         """Gives the number that were not arrays yet."""

@@ -14,6 +14,7 @@ import atexit
 import contextlib
 import dataclasses
 import functools
+import operator
 import os
 import signal
 import sys
@@ -77,25 +78,22 @@ class Tape:
     def backend(self) -> Backend:
         return self.store.backend
 
-    def record(
-        self, signature: Signature, slots: tuple[int, ...], words: bytes, caller: int
-    ) -> None:
+    def record(self, entry: Entry) -> None:
         """Append an op. Every op pays for each line here."""
         with self.lock:
-            self.entries.append((signature, slots, words, caller))
-            if len(self.entries) < MAX_OPS and not modes.blocking.holders:
+            self.entries.append(entry)
+            if len(self.entries) < MAX_OPS and not modes.blocking:
                 return
-            cut = self.capture is None and (modes.blocking or self._is_full(signature))
+            cut = self.capture is None and (modes.blocking or self._is_full(entry[0]))
         if cut:
             if modes.blocking:
                 self.synchronize()
             else:
                 self.flush("the tape is full")
 
-    def record_checked(
-        self, signature: Signature, slots: tuple[int, ...], words: bytes, caller: int
-    ) -> None:
+    def record_checked(self, entry: Entry) -> None:
         """Append an op that has indices. Those that the host knows are checked now."""
+        signature, slots, words, _ = entry
         with self.lock:
             for bounds in signature.bounds:
                 if isinstance(bounds.indices, Number):
@@ -114,7 +112,7 @@ class Tape:
                 if not self.pending.mutates(slot) and self.store.indices.get(slot) is known:
                     offset = 0 if word is None else memoryview(words).cast("q")[word]
                     bounds.check(read_host(known.values, layout, offset))
-        self.record(signature, slots, words, caller)
+        self.record(entry)
 
     def flush(self, cause: str) -> None:
         """Start the pending ops once the program before has ended. `explain()` shows the cause."""
@@ -346,7 +344,7 @@ class Tape:
         if len(self.entries) == MAX_OPS:
             # A loop that is always cut after the same op settles on a few programs. The rarer
             # that op, the fewer they are.
-            uses = Counter(entry[0] for entry in self.entries[MAX_OPS // 2 :])
+            uses = Counter(map(operator.itemgetter(0), self.entries[MAX_OPS // 2 :]))
             self._anchor = min(uses, key=lambda s: (uses[s], s is not self._anchor))
         return latest is self._anchor or len(self.entries) >= 2 * MAX_OPS
 

@@ -1,7 +1,8 @@
 """A tape with its slots renumbered, which is all that a program depends on."""
 
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from torch_xlite.ir.bits import unsigned, widens
@@ -30,6 +31,25 @@ class Graph(NamedTuple):
     """For each slot, its value before the flush, if it has one."""
     dead: tuple[bool, ...]
     """For each slot, whether no tensor can read it after the flush."""
+
+    @classmethod
+    def of(
+        cls,
+        signatures: tuple[Signature, ...],
+        slots: Iterable[Iterable[int]],
+        stored: Callable[[int], Stored | None],
+        dead: Callable[[int], bool],
+    ) -> tuple["Graph", dict[int, int]]:
+        """From each entry's slots, with the number that it gives each of those.
+
+        This runs at every flush, so every loop in it is one of Python's built-in ones.
+        """
+        numbers: defaultdict[int, int] = defaultdict(itertools.count().__next__)
+        used = tuple(map(numbers.__getitem__, itertools.chain.from_iterable(slots)))
+        numbers.default_factory = None
+        return cls(
+            signatures, used, tuple(map(stored, numbers)), tuple(map(dead, numbers))
+        ), numbers
 
     def entries(self) -> Iterator[tuple[Signature, tuple[int, ...], int]]:
         """Each signature, with its slots and the index of its first word."""

@@ -18,6 +18,8 @@ from torch_xlite import _C
 T = TypeVar("T")
 
 _NUMBERS = tuple(_signal.valid_signals())
+_main = [threading.main_thread().ident]
+os.register_at_fork(after_in_child=lambda: _main.insert(0, threading.get_ident()))
 
 
 class _Collector:
@@ -93,7 +95,7 @@ class _Hold:
 
 def held(function: Callable[[], T]) -> T:
     """Call the function, and only then the garbage collector and the user's signal handlers."""
-    if _Hold.current is None and _on_main_thread():
+    if _Hold.current is None and threading.get_ident() == _main[0]:
         return _Hold().run(function)
     with no_collection:
         return function()
@@ -101,8 +103,4 @@ def held(function: Callable[[], T]) -> T:
 
 def are_waiting() -> bool:
     """From code that is held: whether a signal's handler is due."""
-    return bool(_Hold.current and _Hold.current.arrived and _on_main_thread())
-
-
-def _on_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+    return bool(_Hold.current and _Hold.current.arrived and threading.get_ident() == _main[0])

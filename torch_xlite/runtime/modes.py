@@ -8,25 +8,19 @@ import os
 from collections.abc import Iterator
 
 
-class Switch:
-    """On while any thread is inside `on()`. A list, because appending and popping are atomic."""
-
-    def __init__(self, always: bool = False) -> None:
-        self.holders: list[None] = [None] * always
-
-    def __bool__(self) -> bool:
-        return bool(self.holders)
+class Switch(list[None]):
+    """True while any thread is inside `on()`. A list, because appending and popping are atomic."""
 
     @contextlib.contextmanager
     def on(self) -> Iterator[None]:
-        self.holders.append(None)
+        self.append(None)
         try:
             yield
         finally:
-            self.holders.pop()
+            self.pop()
 
 
-strict = Switch(always=os.environ.get("XLITE_STRICT") == "1")
+strict = Switch([None] * (os.environ.get("XLITE_STRICT") == "1"))
 blocking = Switch()
 
 disabled = frozenset(os.environ.get("XLITE_DISABLE", "").replace(",", " ").split())

@@ -19,7 +19,7 @@ from jax.extend import core
 from torch_xlite import _compat
 from torch_xlite.backends import portable
 from torch_xlite.backends.cpu import denormals, host_kernels, host_memory, interpreter, library
-from torch_xlite.backends.cpu.buffers import Buffers, Pool
+from torch_xlite.backends.cpu.buffers import MIN_CHECKED, Buffers, Pool
 from torch_xlite.backends.cpu.kernels import kernels
 from torch_xlite.backends.cpu.restate import LIBRARY_FORMS, restate
 from torch_xlite.backends.portable import Backend, Compile, HostKernel, Lowering, Outcome
@@ -77,6 +77,7 @@ class CpuBackend(Backend):
     def lower(self, program: Program, traced: core.ClosedJaxpr, donated: int) -> Lowering:
         restated = restate(traced)
         program.buffers = buffers = Buffers.of(program.specs[donated:], restated.spares)
+        program.recycles = bool(buffers.blanks)
         count = len(traced.in_avals)
 
         def function(*arrays: Array) -> list[Array]:
@@ -90,15 +91,13 @@ class CpuBackend(Backend):
         options = portable.COMPILER_OPTIONS | restated.options | {"xla_disable_hlo_passes": passes}
         return Lowering(final.lower(), options)
 
-    def wants_dead_arrays(self, program: Program) -> bool:
-        return bool(program.buffers.blanks) or super().wants_dead_arrays(program)
-
     def execute(self, program: Program, arguments: list[Array], dead: list[Array]) -> Outcome:
         buffers = program.buffers
         if buffers.blanks or buffers.spares:
             arguments += self.pool.take(buffers, dead)
         dead.clear()
-        self.pool.ensure_room(program.new_bytes)
+        if program.new_bytes >= MIN_CHECKED:
+            self.pool.ensure_room(program.new_bytes)
         results = _compat.execute(program.executable, arguments, program.handlers)
         outcome = self._outcome(program, results)
         if buffers.spares:
