@@ -1,4 +1,4 @@
-"""Costs that should not grow: compiles with repetition, and small writes with the tensor's size.
+"""Costs that should not grow: compiles with repetition or lengths, and small writes with size.
 
 Each compile is timed under strict() in a new process with no cache. It exits with 1 over a target.
 """
@@ -72,6 +72,59 @@ def compiles() -> bool:
     return met
 
 
+def tokens(count: int) -> None:
+    """A small Llama generates that many."""
+    model = llama()
+    model.generate(
+        torch.ones(1, 8, dtype=torch.long).to("xlite"), min_new_tokens=count, max_new_tokens=count
+    )
+
+
+def batches(count: int) -> None:
+    """It trains on that many, each of another length."""
+    model = llama()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for length in 20 + torch.randperm(count):
+        batch = torch.randint(256, (4, length)).to("xlite")
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def llama() -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 160, "vocab_size": 256}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **sizes, **heads)).to("xlite")
+
+
+def count_compiles(run: Callable[[int], None], counts: list[int]) -> list[tuple[int, float]]:
+    """The compiles and the seconds so far, after a run of each count."""
+    os.environ["XLITE_BACKEND"], found, start = "portable", [], time.perf_counter()
+    with torch.xlite.strict():
+        for count in counts:
+            run(count)
+            found.append((torch.xlite.metrics().compiles, time.perf_counter() - start))
+    return found
+
+
+def lengths() -> bool:
+    """Four times the length may take twice the compiles, where one for each would take four."""
+    os.environ["XLITE_CACHE_DIR"], met = "", True
+    for run, *counts in [(tokens, 64, 256), (batches, 25, 100)]:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            (few, _), (many, seconds) = pool.apply(count_compiles, (run, counts))
+        print(
+            f"{counts[1]} {run.__name__} on the portable backend: {many} compiles in "
+            f"{seconds:.0f} s, of which {few} for the first {counts[0]}",
+            flush=True,
+        )
+        met &= many <= 2 * few
+    return met
+
+
 def write(table: torch.Tensor, row: torch.Tensor, index: torch.Tensor) -> float:
     table[3] = row[0]
     table.index_add_(0, index, row)
@@ -96,4 +149,4 @@ def writes() -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(not all([writes(), compiles()]))
+    sys.exit(not all([writes(), compiles(), lengths()]))

@@ -7,6 +7,8 @@ os.environ["XLITE_CACHE_DIR"] = ""
 
 import jax
 
-import torch_xlite  # noqa: F401
+from torch_xlite.backends.cpu.backend import CpuBackend
 
 jax.config.update("jax_num_cpu_devices", 2)
+# Or the step at which a loop is compiled would depend on the machine.
+CpuBackend.has_spare_core = lambda _: False

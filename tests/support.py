@@ -48,6 +48,8 @@ def forget_programs():
     tiers.programs.clear()
     for tape in tapes.values():
         tape.ledger.reset()
+        tape.executor.families.clear()
+        tape.executor.background.orders.clear()
 
 
 def on_cpu_backend():

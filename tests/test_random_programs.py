@@ -16,7 +16,7 @@ from support import deciding, forget_programs, op_by_op, replayed
 from twins import Twins, random_steps, run
 
 from torch_xlite.backends.cpu import buffers, restate, spares, updates
-from torch_xlite.compiler import blocks
+from torch_xlite.compiler import blocks, buckets, cache
 from torch_xlite.graph import tape
 
 DEVICE = "xlite:0"
@@ -127,6 +127,19 @@ def test_in_blocks_of_a_few_ops(monkeypatch, programs):
     monkeypatch.setattr(blocks, "MAX_OPS", 3)
     with torch.xlite.strict():
         run_with_variants(range(700, 700 + programs), SMALL)
+
+
+@pytest.mark.parametrize("programs", [8, pytest.param(200, marks=pytest.mark.slow)])
+def test_with_sides_that_change_and_are_padded(monkeypatch, programs):
+    monkeypatch.setattr(tape, "MAX_OPS", 4)
+    monkeypatch.setattr(buckets, "NEIGHBOURS", 1)
+    monkeypatch.setattr(type(tape.tapes[0].backend), "pads", True)
+    with torch.xlite.strict():
+        for seed in range(900, 900 + programs):
+            for side in (SMALL, SMALL + 1, SMALL + 2):
+                run(random_steps(seed), DEVICE, side=side, variant=0)
+    padded = (o.sizes for g in cache.programs.graphs() for s in g.signatures for o in s.read)
+    assert any(sizes is not None for sizes in padded)
 
 
 def test_loaded_from_disk(monkeypatch, tmp_path):

@@ -21,6 +21,15 @@ DRAWS = {
     "dropout": lambda x: F.dropout(x.t(), 0.3),
     "multinomial": lambda x: [x.t().abs().multinomial(*how) for how in [(1,), (3,), (5, True)]],
     "randperm": lambda x: torch.randperm(len(x), device=x.device),
+    "gamma": lambda x: (torch._standard_gamma(x.abs()), torch._sample_dirichlet(x.abs() + 1)),
+    "counts": lambda x: (torch.poisson(x.abs().t() * 9), torch.binomial(x.abs() * 40, x.sigmoid())),
+    "rrelu": lambda x: [F.rrelu(x, training=True), F.rrelu(x), F.rrelu_(x, training=True)],
+    "out": lambda x: (
+        torch.randperm(len(x), out=x.new_empty(0, dtype=torch.int64)),
+        torch.normal(x, 2.0, out=torch.empty_like(x)),
+        torch.bernoulli(x.sigmoid(), out=x.new_empty(0)),
+        torch.multinomial(x.abs() + 1, 1, out=x.new_empty(len(x), 1, dtype=torch.int64)),
+    ),
 }
 
 
@@ -49,7 +58,7 @@ class TestRandomTiers(TestCase):
                     function(torch.ones(rows, 2, device=device))
 
         with op_by_op():
-            draw([5, SMALL_CHUNK + 1])
+            draw([5, 200, SMALL_CHUNK + 1])
             torch.xlite.reset_metrics()
             draw([*range(6, 20), SMALL_CHUNK + 9])
         self.assertEqual(torch.xlite.metrics().compiles, 0)

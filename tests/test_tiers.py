@@ -6,6 +6,7 @@ import itertools
 import os
 import tempfile
 import threading
+import time
 from unittest import mock
 
 import torch
@@ -26,7 +27,8 @@ from torch.testing._internal.common_utils import DeterministicGuard, parametrize
 
 from torch_xlite import _C
 from torch_xlite.backends.cpu import host_products
-from torch_xlite.compiler import costs, ledger
+from torch_xlite.backends.cpu.backend import CpuBackend
+from torch_xlite.compiler import costs, ledger, tiers
 from torch_xlite.graph.tape import MAX_UNCOLLECTED, tapes
 
 LARGE = 1 << 16
@@ -81,6 +83,27 @@ class TestTiers(TestCase):
         self.assertEqual(totals, [step(x.cpu())] * len(totals), rtol=1e-6, atol=0)
         step(x)
         self.assertEqual(self.counts(), (0, 1, 0))
+
+    def test_with_a_spare_core_the_switch_does_not_depend_on_the_clock(self, device):
+        def ways(delay):
+            def slowly(*arguments):
+                time.sleep(delay)
+                return compile_block(*arguments)
+
+            forget_programs()
+            with mock.patch.object(tiers, "stored_or_new", slowly), torch.xlite.explain() as report:
+                totals = [step(x) for _ in range(3 * ledger.REGULAR)]
+            self.assertEqual(totals, [step(x.cpu())] * len(totals), rtol=1e-6, atol=0)
+            self.assertEqual(self.counts()[0], 1)
+            return [record.way for record in report.records]
+
+        x, compile_block = sample(4 * LARGE).to(device), tiers.stored_or_new
+        waiting = ways(0)
+        self.enterContext(mock.patch.object(CpuBackend, "has_spare_core", lambda _: True))
+        quick, slow = ways(0), ways(1)
+        self.assertEqual(quick, slow)
+        self.assertGreater(quick.count("run op by op"), waiting.count("run op by op"))
+        self.assertEqual(quick[-1], "cached")
 
     def test_the_switch_does_not_depend_on_the_programs_that_are_there(self, device):
         def first_compiled_step():

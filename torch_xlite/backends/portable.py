@@ -77,6 +77,8 @@ class Backend:
     kernels = Kernels()
     interprets = False
     """Whether it has a first tier, with `to_host`, `from_host` and `interpret`."""
+    pads = True
+    """Whether padding may change last bits. With a first tier, changing lengths do not need it."""
 
     def __init__(self, index: int, device: Any) -> None:
         self.index, self.device = index, device
@@ -101,6 +103,10 @@ class Backend:
         """The bytes of memory that the device has."""
         host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return (self.device.memory_stats() or {}).get("bytes_limit", host)
+
+    def has_spare_core(self) -> bool:
+        """Whether a compile can run beside the first tier without slowing it."""
+        return False
 
     def release(self) -> None:
         """Free the buffers that it keeps between runs."""

@@ -77,9 +77,9 @@ class Program:
         """For each entry with a check that failed in this run, the first."""
         found: dict[int, Failure] = {}
         verdicts = get(results[len(self.outputs)]).tolist()
-        for check, verdict in zip(self.checks, verdicts):
-            if verdict != PASSED and check.entry not in found:
-                found[check.entry] = check.failure(verdict)
+        for place, check in enumerate(self.checks):
+            if verdicts[place] != PASSED and check.entry not in found:
+                found[check.entry] = check.failure(*verdicts[place : place + 2])
         return found
 
     @functools.cached_property

@@ -13,6 +13,8 @@ LOST_IN_BLOCKS = 0.3
 """The share of its saving that a program loses by running in blocks."""
 MISS, REPLAY = 2e-4, 1e-5
 """What a tape adds that runs op by op after all, and each of its ops."""
+PADDING = 2e-6
+"""What each op of a padded tape adds on the host."""
 
 
 def written(graph: Graph) -> tuple[int, int]:
@@ -40,6 +42,16 @@ def price_of_keys(tapes: list[list[int]], tensors: int) -> float:
     programs = sum(1 if compiled == whole else 3 for compiled, whole in lengths)
     share = sum(compiled for compiled, _ in lengths) / sum(map(len, tapes))
     return price(tensors * share, programs)
+
+
+def duration(graph: Graph) -> float:
+    """Of a run op by op, of which a program saves about a third."""
+    return 3 * saving(*written(graph)) + of_replay(graph) + MOVE * len(graph.stored)
+
+
+def of_padding(graph: Graph) -> float:
+    """What a padded program adds to a run: the larger arrays, and finding its words."""
+    return SAVED_BY_BYTE * written(graph)[1] + MISS + PADDING * len(graph.signatures)
 
 
 def of_replay(graph: Graph) -> float:

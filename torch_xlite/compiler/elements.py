@@ -5,14 +5,10 @@ and over, with the period of the model's layers.
 """
 
 import functools
-import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from torch_xlite.ir import trees
-from torch_xlite.ir.signature import Number, Operand, Signature, Unread
-
-_signatures: weakref.WeakValueDictionary[str, Signature] = weakref.WeakValueDictionary()
+from torch_xlite.ir.signature import Number, Operand, Signature, Unread, interned
 
 
 class Step(NamedTuple):
@@ -47,33 +43,46 @@ def chains(row: Sequence[Step]) -> list[Step] | None:
 @functools.lru_cache(maxsize=64)
 def _elements(whole: Signature) -> list[tuple[Signature, list[int], list[int]]]:
     """Each element's signature, with the positions of its slots and words among the whole's."""
-    return [_element(whole, place) for place in range(width(whole))]
-
-
-def _element(whole: Signature, place: int) -> tuple[Signature, list[int], list[int]]:
-    positions: dict[int, int] = {}
-    words: dict[int, int] = {}
-
-    def word(first: int, count: int = 1) -> int:
-        return min(words.setdefault(first + i, len(words)) for i in range(count))
-
-    def renumbered(leaf: Any) -> Any:
-        if isinstance(leaf, Unread):
-            return Unread(renumbered(leaf.operand))
-        if isinstance(leaf, Number):
-            return leaf._replace(word=word(leaf.word, 1 + leaf.encoding.is_complex))
-        position = positions.setdefault(leaf.position, len(positions))
-        return Operand(position, leaf.layout, None if leaf.word is None else word(leaf.word))
-
-    def own(values: tuple[Any, ...]) -> tuple[Any, ...]:
-        picked = tuple(x[place : place + 1] if type(x) is tuple else x for x in values)
-        return trees.map_only(Operand | Unread | Number, renumbered, picked)
-
     assert whole.rule_of_element is not None
-    call, arguments, destinations = map(own, (whole.call, whole.arguments, whole.destinations))
-    context, rule = whole.rule_of_element(place)
-    description = repr((str(whole.op), "element", arguments, destinations, whole.flags, context))
-    parts = whole.op, arguments, destinations, rule, len(positions), len(words)
-    if (signature := _signatures.get(description)) is None:
-        signature = Signature(description, *parts, call=call, flags=whole.flags)
-    return _signatures.setdefault(description, signature), list(positions), list(words)
+    trees_of = whole.call, whole.arguments, whole.destinations
+    known: dict[Hashable, Signature] = {}
+    found = []
+    for place in range(width(whole)):
+        numbering = _Numbering()
+        own = tuple(tuple(numbering.pick(x, place) for x in values) for values in trees_of)
+        context, rule = whole.rule_of_element(place)
+        if (key := (own, context)) not in known:
+            call, arguments, destinations = own
+            description = repr((str(whole.op), "element", *own[1:], whole.flags, context))
+            counts = len(numbering.positions), len(numbering.words)
+            parts = description, whole.op, arguments, destinations, rule, *counts
+            known[key] = interned(Signature(*parts, call=call, flags=whole.flags))
+        found.append((known[key], list(numbering.positions), list(numbering.words)))
+    return found
+
+
+class _Numbering:
+    """Gives one element's slots and words numbers of their own."""
+
+    def __init__(self) -> None:
+        self.positions: dict[int, int] = {}
+        self.words: dict[int, int] = {}
+
+    def pick(self, argument: Any, place: int) -> Any:
+        """The element's part of an argument."""
+        if type(argument) is tuple:
+            return tuple(map(self._renumbered, argument[place : place + 1]))
+        return self._renumbered(argument)
+
+    def _renumbered(self, leaf: Any) -> Any:
+        if isinstance(leaf, Operand):
+            position = self.positions.setdefault(leaf.position, len(self.positions))
+            return Operand(
+                position, leaf.layout, None if leaf.word is None else self._word(leaf.word)
+            )
+        if isinstance(leaf, Number):
+            return leaf._replace(word=self._word(leaf.word, 1 + leaf.encoding.is_complex))
+        return Unread(self._renumbered(leaf.operand)) if isinstance(leaf, Unread) else leaf
+
+    def _word(self, first: int, count: int = 1) -> int:
+        return min(self.words.setdefault(first + i, len(self.words)) for i in range(count))

@@ -1,10 +1,10 @@
 """Walks an op graph under a JAX trace, and calls each op's rule."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import torch
 from jax import Array, lax
 
 from torch_xlite.compiler.guards import Guards
@@ -37,7 +37,8 @@ def emit(
 
 class _Emitter:
     def __init__(self, arrays: dict[Value, Array], words: Any, guards: Guards) -> None:
-        self.arrays, self.words, self.guards = arrays, words, guards
+        self.arrays, self.guards = arrays, guards
+        self._word = functools.cache(lambda place: lax.index_in_dim(words, place, keepdims=False))
         # By its identity, a storage with what it was written as. Reading that back costs nothing.
         self._whole: dict[int, tuple[Array, layout.Layout, Array]] = {}
 
@@ -65,7 +66,7 @@ class _Emitter:
             )
         if node.op is Kind.WRITE:
             storage, (where, _, tensor) = layout.write(first, *rest), rest
-            if where.whole and where.dtype != torch.complex32:
+            if where.reads_back:
                 self._whole[id(storage)] = storage, where, tensor
             return storage
         if node.op is Kind.KEEP:
@@ -87,7 +88,7 @@ class _Emitter:
         if isinstance(leaf, Value):
             return self.arrays[leaf.current]
         if isinstance(leaf, Word):
-            return lax.index_in_dim(self.words, leaf.place, keepdims=False)
+            return self._word(leaf.place)
         number, words = leaf
         dtype = np.float64 if number.encoding.is_complex else array_dtype(number.encoding)
         parts = [

@@ -130,11 +130,19 @@ class Ledger:
 
     def pays_whole(self, graph: Graph, program: Program) -> bool:
         """Whether a program in blocks has lost what its compile as a whole would cost."""
-        account = self._account((hash(graph),))
+        loss = costs.LOST_IN_BLOCKS * (program.saving or 0)
+        return not _is_tier_fixed() and self._has_lost(hash(program), graph, loss)
+
+    def pays_unpadded(self, graph: Graph) -> bool:
+        """Whether a graph has lost, in padded runs, what a program of its own would cost."""
+        return self._has_lost(hash(graph), graph, costs.of_padding(graph))
+
+    def _has_lost(self, key: int, graph: Graph, loss: float) -> bool:
+        account = self._account((key,))
         account.price = account.price or costs.price_of_graph(graph)
-        account.rent += costs.LOST_IN_BLOCKS * (program.saving or 0)
-        if due := account.rent >= account.price and not _is_tier_fixed():
-            account.rent = 0
+        account.runs, account.rent = account.runs + 1, account.rent + loss
+        if due := account.rent >= account.price and account.runs > 1:
+            account.runs, account.rent = 0, 0
         return due
 
     def note_moves(self, tensors: int) -> None:

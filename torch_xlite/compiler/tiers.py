@@ -26,7 +26,7 @@ def unfolded(graph: Graph, backend: Backend) -> Program:
     if len(parts) > 1:
         program.better = _in_blocks(graph, parts, backend)
     else:
-        program.better = _stored_or_new(graph, backend)
+        program.better = stored_or_new(graph, backend)
     programs.add(backend, graph, program)  # For its new weight.
     return program.better
 
@@ -47,18 +47,19 @@ def _in_blocks(graph: Graph, parts: list[blocks.Block], backend: Backend) -> Pro
     return Program.in_stages(inputs, tuple(graph.results()), stages)
 
 
-def missing(graph: Graph, backend: Backend) -> set[Graph]:
+def missing(graph: Graph, backend: Backend) -> list[Graph]:
     """What would have to be compiled for the graph, if the disk had nothing."""
-    return {b.graph for b in blocks.split(graph) if programs.get(backend, b.graph) is None}
+    distinct = dict.fromkeys(block.graph for block in blocks.split(graph))
+    return [block for block in distinct if programs.get(backend, block) is None]
 
 
 def _whole(graph: Graph, backend: Backend) -> Program:
     if (program := programs.get(backend, graph)) is None:
-        programs.add(backend, graph, program := _stored_or_new(graph, backend))
+        programs.add(backend, graph, program := stored_or_new(graph, backend))
     return program
 
 
-def _stored_or_new(graph: Graph, backend: Backend) -> Program:
+def stored_or_new(graph: Graph, backend: Backend) -> Program:
     if (program := disk.load(graph, backend)) is None:
         program = compile_graph(graph, backend)
         disk.store(graph, backend, program)

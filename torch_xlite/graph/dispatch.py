@@ -21,7 +21,7 @@ from torch_xlite.ir.calls import deliver, dense, map_tensors, on_device, resize_
 from torch_xlite.ir.signature import Unread
 from torch_xlite.lowering import registry, rules, schemas  # noqa: F401  Registers the rules.
 from torch_xlite.lowering.promotion import Promote, common_dtype
-from torch_xlite.lowering.registry import Role, Rule
+from torch_xlite.lowering.registry import Applied, Role, Rule
 from torch_xlite.lowering.schemas import OpOverload
 
 aten = torch.ops.aten
@@ -108,7 +108,7 @@ class Op(Planner):
             if parameter.name
         ]
         bounds = tuple(rule.bounds(*given)) if rule.bounds else ()
-        apply = functools.partial(rule.apply, self.taken, common, draft.outs)
+        apply = Applied(rule, self.taken, common, draft.outs)
         of_element = (lambda _: (str(common), apply)) if rule.by_element else None
         return draft.plan(
             draft.description(common), lambda: apply, bounds, rule.asks_for("rng"), of_element

@@ -12,18 +12,22 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch.autograd import profiler
 
 from torch_xlite import _C
 from torch_xlite.backends.portable import Backend, Compile, Outcome
 from torch_xlite.backends.program import Program
 from torch_xlite.compiler import stages, tiers
+from torch_xlite.compiler.background import Background
+from torch_xlite.compiler.buckets import Families
 from torch_xlite.compiler.cache import programs
 from torch_xlite.compiler.ledger import Ledger
 from torch_xlite.graph.failures import Failures, lost_to
 from torch_xlite.graph.pending import Pending, independent, slots_of
 from torch_xlite.graph.run import Run
 from torch_xlite.graph.store import Store
+from torch_xlite.ir.graph import Graph
 from torch_xlite.lowering.checks import Failure, OpFailed
 from torch_xlite.runtime import interruptions, modes, observers
 from torch_xlite.runtime.metrics import counts
@@ -51,8 +55,9 @@ class Part(NamedTuple):
 class Executor:
     def __init__(self, backend: Backend, ledger: Ledger) -> None:
         self.store, self.pending, self.failures = Store(backend), Pending(), Failures()
-        self.ledger = ledger
+        self.ledger, self.families = ledger, Families()
         self.worker = Worker(f"xlite:{backend.index}")
+        self.background = Background(f"xlite:{backend.index} compiler")
         self.in_flight: Run | None = None
         self.compiles = True
         """False once a compile could no longer pay."""
@@ -122,7 +127,8 @@ class Executor:
             places = range(pending.taken, pending.taken + len(entries))
             failed = {p - places[0]: f for p, f in self._failed.items() if p in places}
         if store.hosts:
-            self.ledger.note_moves(store.to_arrays(slots_of(entries)))
+            moved = store.to_arrays(slots_of(entries))
+            self.ledger.note_moves(0 if self.background.orders else moved)
         parts = entries, pending.taken, self._unneeded(len(entries)), store, self.failures, failed
         run = Run(*parts)
         program = programs.get(backend, run.graph) if run.places else Program((), (), ())
@@ -130,6 +136,8 @@ class Executor:
             run = Run(*parts)
             program = programs.get(backend, run.graph)
         forced = modes.strict or pending.taken < self.strict_until or not backend.interprets
+        if program is None and forced and self._pad(run):
+            program = programs.get(backend, run.graph)
         free = self.compiles and not (forced or op_by_op)
         if program is not None:
             if not forced:
@@ -140,14 +148,41 @@ class Executor:
                 self._compile(run, tiers.unfolded)
             else:
                 self._launch(run, better or program, cause, awaited)
-        elif forced or (free and self.ledger.pays(run.graph, backend)):
-            self._compile(run, tiers.compiled)
+        elif get := tiers.compiled if forced else free and self._buy(run.graph):
+            self._compile(run, get)
         else:
             with observers.span("interpret"):
                 _C.call_cleanly(functools.partial(self._replay, run))
             counts.interpreted += 1
             for listener in observers.listeners:
                 listener.on_flush(cause, run.graph, backend, Way.INTERPRETED, 0.0)
+
+    def _buy(self, graph: Graph) -> Compile | None:
+        """How to get a program for a graph that has none, unless it is to run op by op."""
+        backend = self.store.backend
+        if (graph, backend) not in self.background.orders:
+            if not self.ledger.pays(graph, backend):
+                return None
+            if not backend.has_spare_core():
+                return tiers.compiled
+            self.background.start(graph, backend)
+        return self.background.count_run(graph, backend)
+
+    def _pad(self, run: Run) -> bool:
+        """Give the run a graph that other lengths share, if there is one and it is worth it.
+
+        Padding follows earlier lengths, so where a resumed process is promised the same bits, it
+        must change none.
+        """
+        exact = not self.store.backend.pads or torch.are_deterministic_algorithms_enabled()
+        bucket = self.families.bucket(run.graph, exact)
+        if bucket is None or self.ledger.pays_unpadded(run.graph):
+            return False
+        for slot, old, new in zip(run.slots, run.graph.stored, bucket.graph.stored):
+            if new is not None and new != old:
+                self.store.resize(slot, new.spec)
+        run.pad(bucket)
+        return True
 
     def _compile(self, run: Run, get: Compile) -> None:
         def job() -> Program:
@@ -187,7 +222,10 @@ class Executor:
 
     def _compiled(self, run: Run, cause: str, awaited: bool) -> None:
         self._compiling = None
-        if run.job.error is not None:
+        if run.job.error is not None and run.family is not None:
+            run.family.declined = True
+            self._parts.insert(0, Part(len(run.entries)))
+        elif run.job.error is not None:
             self._blame(run, run.job.error)
         else:
             run.seconds += time.perf_counter()

@@ -7,7 +7,7 @@ raises, spans devices, or has a later element read what an earlier one wrote, ru
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -80,13 +80,19 @@ class Foreach(Planner):
         calls = [Call(self.element.op, each, device, {}) for each in self._split(arguments)]
         if not calls or not self._fits(call, calls):
             return as_loop
+        rule, taken = self.element.rule, self.element.taken
+
+        def plan_element(each: Call) -> tuple[torch.Tensor, Any]:
+            common = common_dtype(operands_of(each, taken), rule.promote)
+            return dense(probe(each, None)[1][0]), common
+
+        # A model repeats its shapes, and each is probed only once.
+        kinds = list(map(_kind, calls))
         try:
-            results = _results(calls)
+            planned = {kind: plan_element(each) for kind, each in dict(zip(kinds, calls)).items()}
         except Exception:
             return as_loop
-
-        rule, taken = self.element.rule, self.element.taken
-        commons = [common_dtype(operands_of(each, taken), rule.promote) for each in calls]
+        results, commons = map(list, zip(*map(planned.__getitem__, kinds)))
         draft = Draft(call, self.taken, [results] if self.op._schema.returns else [])
         outs = draft.outs[0]
 
@@ -144,15 +150,14 @@ def _apart(a: torch.Tensor, b: torch.Tensor) -> bool:
     return end <= start and all(map(aten.is_non_overlapping_and_dense, (a, b)))
 
 
-def _results(calls: Sequence[Call]) -> list[torch.Tensor]:
-    """The layout of each result. A model repeats its shapes, and each is probed only once."""
-    known: dict[Any, torch.Tensor] = {}
-    results = []
-    for index, call in enumerate(calls):
-        slots = [_C.slot(tensor) for tensor in tensors(call.arguments) if on_device(tensor)]
-        key = repr([Layout.of(a) if torch.is_tensor(a) else a for a in call.arguments])
-        unique = key if len(set(slots)) == len(slots) else index
-        if unique not in known:
-            known[unique] = dense(probe(call, None)[1][0])
-        results.append(known[unique])
-    return results
+def _kind(call: Call) -> Hashable:
+    """Equal for calls that have the same layouts, numbers and overlaps."""
+    slots: dict[int, tuple[int, int]] = {}
+
+    def describe(x: Any) -> Hashable:
+        if not (torch.is_tensor(x) and on_device(x)):
+            return repr(x)
+        number, first = slots.setdefault(_C.slot(x), (len(slots), x.storage_offset()))
+        return Layout.of(x), number, x.storage_offset() - first
+
+    return tuple(map(describe, call.arguments))

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_xlite.backends.program import Program
+from torch_xlite.compiler.buckets import Bucket, Family
 from torch_xlite.graph.failures import Failures
 from torch_xlite.graph.pending import slots_of
 from torch_xlite.graph.store import Store
 from torch_xlite.ir.graph import Graph
+from torch_xlite.ir.padded import Padded
 from torch_xlite.ir.signature import Entry
 from torch_xlite.lowering.checks import Failure
 from torch_xlite.runtime.observers import Way
@@ -21,6 +23,8 @@ class Run:
     way = Way.CACHED
     seconds = 0.0
     """Spent on getting the program."""
+    family: Family | None = None
+    """That of its graph, if it is padded."""
 
     def __init__(
         self,
@@ -44,6 +48,11 @@ class Run:
         self.slots, self.words = list(self.numbers), b"".join(words)
         self.outputs: list[int] = []
         """The slots that it writes, once it is launched."""
+
+    def pad(self, bucket: Bucket) -> None:
+        own = (self.entries[place][2] for place in self.places)
+        self.words = b"".join(map(Padded.words, bucket.entries, own))
+        self.graph, self.family = bucket.graph, bucket.family
 
     def stop_after(self, count: int, program: Program) -> list[Entry]:
         """Become the run of that many of the graph's entries, and give the rest."""

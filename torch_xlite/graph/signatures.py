@@ -1,7 +1,6 @@
 """Builds the signature of a call, given the layouts of its results."""
 
 import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,15 +11,22 @@ from torch_xlite.graph.call import Call, Plan
 from torch_xlite.ir import trees
 from torch_xlite.ir.calls import dense, map_tensors, on_device, targets, tensors
 from torch_xlite.ir.layout import Layout
-from torch_xlite.ir.signature import Expansion, Number, Operand, Signature, Unread, flags
+from torch_xlite.ir.signature import (
+    Expansion,
+    Number,
+    Operand,
+    Signature,
+    Unread,
+    flags,
+    interned,
+    signatures,
+)
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.registry import Parameter, Role
 from torch_xlite.runtime.host import CPU
 
 _ENCODINGS = {bool: torch.int64, int: torch.int64, float: torch.float64, complex: torch.complex128}
-
-_signatures: weakref.WeakValueDictionary[str, Signature] = weakref.WeakValueDictionary()
 
 
 class Draft:
@@ -70,14 +76,14 @@ class Draft:
     ) -> Plan:
         """The plan that records this call, with the signature that an equal call already has."""
         call = self.call
-        signature = _signatures.get(description)
+        signature = signatures.get(description)
         if signature is None:
             counts = self.slots, self.words + 2 * random
             parts = call.op, self.arguments, self.destinations, make_rule()
             signature = Signature(
                 description, *parts, *counts, bounds, random, self.on_host, rule_of_element
             )
-            signature = _signatures.setdefault(description, signature)
+            signature = interned(signature)
 
         if not signature.written and trees.leaves(self.destinations, Operand):
             record = _ignore

@@ -69,6 +69,12 @@ class Store:
         self.drop(slots)
         return own
 
+    def resize(self, slot: int, spec: Spec) -> None:
+        """Change a slot's spare capacity, on the host, which needs no program for each size."""
+        host, new = self.backend.get(self.arrays[slot]), np.zeros(*spec)
+        new.reshape(-1)[: host.size] = host.reshape(-1)[: new.size]
+        self.put(slot, self.backend.put(new))
+
     def to_arrays(self, slots: Iterable[int]) -> int:
         """Gives the number that were not arrays yet."""
         for slot in (moved := self.hosts.keys() & slots):

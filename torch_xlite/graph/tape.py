@@ -269,6 +269,7 @@ class Tape:
         executor.compiles = False
         if finish:
             self._drive(executor.flush("the process ends", awaited=True))
+        executor.background.worker.close()
         executor.worker.close()
         if run := executor.in_flight:
             self._drive(executor.settle(run))

@@ -1,5 +1,6 @@
 """Views the bytes of an array as another dtype or shape."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -38,6 +39,7 @@ def unsigned(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"uint{8 * dtype.itemsize}")
 
 
+@functools.cache
 def widens(dtype: np.dtype) -> bool:
     """Whether XLA moves such values through a wider type, which changes the bits of a NaN."""
     return dtype.name.startswith(("bfloat16", "float8"))

@@ -14,6 +14,7 @@ _LAYOUT_FIELDS = {
     "conj": "conjugate bit",
     "neg": "negative bit",
     "wraps": "an offset that straddles rows",
+    "varying": "padded dimensions",
 }
 
 

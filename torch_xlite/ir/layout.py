@@ -6,10 +6,14 @@ elements in row-major order are the storage's bytes. A layout takes the cheapest
 - *whole*: it covers the storage exactly, so a reshape and a transpose do;
 - *window*: the storage folds into a grid of which it is a box, so a dynamic slice does;
 - otherwise a gather or a scatter.
+
+A *padded* layout has capacities for sizes. Its true sizes, and unless it is whole its true strides,
+come at run time after its offset.
 """
 
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,9 +23,12 @@ from jax import Array, lax
 
 from torch_xlite import _C
 from torch_xlite.ir.bits import fit, reinterpret, unsigned, widens
+from torch_xlite.lowering.padding import Extent
 from torch_xlite.runtime.dtypes import Spec, array_dtype, storage_dtype
 
 Offset = Array | int
+Site = Offset | tuple[Offset, ...]
+"""An offset, which for a padded layout is followed by its words."""
 
 
 class Layout(NamedTuple):
@@ -36,6 +43,8 @@ class Layout(NamedTuple):
     neg: bool = False
     wraps: bool = False
     """Whether the offset makes the tensor straddle rows of the grid, as found at the call."""
+    varying: tuple[int, ...] | None = None
+    """If it is padded: for each size 0 if that is true, or a number that equal true sizes share."""
 
     @classmethod
     def of(cls, tensor: torch.Tensor, wraps: bool = False) -> "Layout":
@@ -54,6 +63,22 @@ class Layout(NamedTuple):
     @property
     def whole(self) -> bool:
         return _geometry(self).whole
+
+    @property
+    def reads_back(self) -> bool:
+        """Whether a storage that was written with it gives the same tensor when read with it."""
+        rounded = self.dtype == torch.complex32
+        return self.whole and not rounded and len({0, *(self.varying or ())}) <= 2
+
+    @property
+    def words(self) -> int:
+        """How many a padded one has."""
+        assert self.varying is not None
+        return sum(map(bool, self.varying)) + len(self.shape) * (not self.whole)
+
+    def extent(self, words: Iterable[Offset]) -> Extent:
+        rest, varying = iter(words), self.varying or [0] * len(self.shape)
+        return Extent(tuple(next(rest) if each else n for n, each in zip(self.shape, varying)))
 
 
 class _Geometry(NamedTuple):
@@ -92,9 +117,20 @@ def _geometry(layout: Layout) -> _Geometry:
         outer % inner == 0 and outer >= size * inner for (_, outer), (size, inner) in pairs
     )
     grid = (-(-capacity // runs[0][1]), *(outer // inner for (_, outer), (_, inner) in pairs))
-    whole = runs == [(capacity, 1)] and not layout.empty
+    whole = runs == [(capacity, 1)] and not (layout.empty or layout.wraps)
     boxed = nested and not layout.wraps
     return _Geometry(order, distinct, tuple(runs), capacity, whole, grid if boxed else None)
+
+
+def dense_like(layout: Layout, shape: tuple[int, ...]) -> Layout:
+    """A whole layout of that shape. It keeps the broadcasts, and a whole layout's order."""
+    order = _geometry(layout).order if layout.whole else range(len(shape))
+    strides, count = [0] * len(shape), 1
+    for dim in reversed(order):
+        if shape[dim] > 1 and layout.strides[dim]:
+            strides[dim], count = count, count * shape[dim]
+    nbytes = count * layout.dtype.itemsize
+    return layout._replace(shape=shape, strides=tuple(strides), nbytes=nbytes, wraps=False)
 
 
 def stored_spec(layout: Layout, old: Spec | None = None) -> Spec:
@@ -109,7 +145,7 @@ def stored_spec(layout: Layout, old: Spec | None = None) -> Spec:
     return Spec(old.shape, unsigned(old.dtype)) if old.dtype == bool or widens(old.dtype) else old
 
 
-def read(value: Array | None, layout: Layout, offset: Offset = 0) -> Array:
+def read(value: Array | None, layout: Layout, offset: Site = 0) -> Array:
     """The tensor's elements. Memory that was never written, whose value is None, holds zeros."""
     if value is None or layout.empty:
         return _apply_bits(jnp.zeros(*layout.spec), layout)
@@ -117,6 +153,10 @@ def read(value: Array | None, layout: Layout, offset: Offset = 0) -> Array:
     value = reinterpret(value, storage_dtype(layout.dtype))
     if geometry.whole:
         value = fit(value, geometry.distinct)
+        if isinstance(offset, tuple):
+            value = _in_memory(layout, offset).spread(value)
+    elif isinstance(offset, tuple):
+        value = value.ravel().at[_true_positions(layout, offset)].get(mode="clip")
     elif geometry.grid is not None:
         box = [size for size, _ in geometry.runs]
         corner = _corner(geometry, offset)
@@ -133,7 +173,7 @@ def read(value: Array | None, layout: Layout, offset: Offset = 0) -> Array:
     return lax.broadcast_in_dim(_apply_bits(value, layout), layout.shape, range(value.ndim))
 
 
-def write(value: Array | None, layout: Layout, offset: Offset, new: Array) -> Array:
+def write(value: Array | None, layout: Layout, offset: Site, new: Array) -> Array:
     """The slot's value after the tensor's elements are replaced by `new`."""
     geometry = _geometry(layout)
     new = _apply_bits(new, layout)
@@ -144,7 +184,7 @@ def write(value: Array | None, layout: Layout, offset: Offset, new: Array) -> Ar
     if new.shape != geometry.distinct:
         new = lax.slice(new, [0] * new.ndim, geometry.distinct)
     if geometry.whole:
-        return new
+        return _in_memory(layout, offset).pack(new) if isinstance(offset, tuple) else new
 
     stored = stored_spec(layout, None if value is None else Spec(value.shape, value.dtype))
     if value is None:
@@ -156,7 +196,10 @@ def write(value: Array | None, layout: Layout, offset: Offset, new: Array) -> Ar
     # XLA would fuse what computes `new` into the update in place, even if that reads other places
     # of the same storage, which are then already overwritten.
     new = lax.optimization_barrier(lax.reshape(new, [size for size, _ in geometry.runs]))
-    if geometry.grid is not None:
+    if isinstance(offset, tuple):
+        places = _in_memory(layout, offset).fill(_true_positions(layout, offset), value.size)
+        value = value.ravel().at[places.reshape(new.shape)].set(new, mode="drop")
+    elif geometry.grid is not None:
         corner = _corner(geometry, offset)
         value = lax.dynamic_update_slice(
             fit(value, geometry.grid), new, corner, allow_negative_indices=False
@@ -177,6 +220,23 @@ def read_host(value: np.ndarray, layout: Layout, offset: int) -> np.ndarray:
 def _apply_bits(value: Array, layout: Layout) -> Array:
     value = jnp.conj(value) if layout.conj else value
     return lax.neg(value) if layout.neg else value
+
+
+def _in_memory(layout: Layout, site: tuple[Offset, ...]) -> Extent:
+    """The true sizes of a padded layout's distinct elements, outermost in memory first."""
+    geometry, sizes = _geometry(layout), layout.extent(site[1:]).sizes
+    return Extent(
+        tuple(sizes[d] if n > 1 else 1 for d, n in zip(geometry.order, geometry.distinct))
+    )
+
+
+def _true_positions(layout: Layout, site: tuple[Offset, ...]) -> Array:
+    """Those of the distinct elements of a padded layout that is not whole."""
+    box, strides = _geometry(layout).distinct, site[len(site) - len(layout.shape) :]
+    steps = (
+        lax.broadcasted_iota(np.int64, box, d) * strides[d] for d, n in enumerate(box) if n > 1
+    )
+    return sum(steps, start=jnp.full(box, site[0], np.int64))
 
 
 def _corner(geometry: _Geometry, offset: Offset) -> list[Offset]:

@@ -12,12 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from torch_xlite.ir import trees
 from torch_xlite.ir.graph import Graph
 from torch_xlite.ir.layout import Layout
-from torch_xlite.ir.signature import Expansion, Number, Operand, Signature, Unread
+from torch_xlite.ir.signature import Expansion, Number, Operand, Place, Signature, Unread
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.runtime.dtypes import Spec
@@ -75,6 +74,8 @@ class Node:
     bounds: tuple[Bounds, ...] = ()
     stream: tuple[Word | int, ...] | None = None
     """A random op's seed and offset."""
+    words: Sequence[Word | int] = ()
+    """All of its call's, from which the parts of a padded decomposition take theirs."""
     absorbed: bool = False
     """Whether a rewrite has done its work elsewhere, so that it may go once it is unused."""
 
@@ -132,20 +133,30 @@ def expand(node: Node) -> list[Node]:
     for places, values in zip(expansion.inputs, node.arguments):
         for place, value in zip(trees.leaves(places), trees.leaves(values)):
             if isinstance(value, Value):
-                frame.write(place.slot, place.layout, 0, value)
+                frame.write(place.slot, place.layout, _site(place, 0, node.words), value)
     for signature, slots, words, _ in expansion.entries:
-        frame.apply(signature, slots, memoryview(words).cast("q").tolist())
+        if isinstance(words, range):
+            frame.apply(signature, slots, [node.words[place] for place in words])
+        else:
+            frame.apply(signature, slots, memoryview(words).cast("q").tolist())
     for value, place in trees.pairs(node.results, expansion.outputs):
         if value is None:
             continue
         if place is None:
             nothing = functools.partial(frame.add, Kind.CONSTANT, spec=value.spec)
             value.replacement = value.otherwise or nothing(np.zeros(*value.spec))
-        elif (found := frame.read(place.slot, place.layout, 0)).spec == value.spec:
-            value.replacement = found
         else:
-            value.replacement = frame.add(Kind.CAST, found, spec=value.spec)
+            found = frame.read(place.slot, place.layout, _site(place, 0, node.words))
+            same = found.spec == value.spec
+            value.replacement = found if same else frame.add(Kind.CAST, found, spec=value.spec)
     return frame.nodes
+
+
+def _site(tensor: Operand | Place, offset: Word | int, words: Sequence[Word | int]) -> Any:
+    """What `layout.read` takes for its offset."""
+    if tensor.sizes is None:
+        return offset
+    return offset, *words[tensor.sizes :][: tensor.layout.words]
 
 
 class _Frame:
@@ -164,17 +175,17 @@ class _Frame:
         self.storages[slot] = storage
         self._whole.pop(slot, None)
 
-    def read(self, slot: int, layout: Layout, offset: Word | int) -> Value:
+    def read(self, slot: int, layout: Layout, offset: Any) -> Value:
         if slot in self._whole and self._whole[slot][0] == layout:
             return self._whole[slot][1]
         return self.add(Kind.VIEW, self.storages.get(slot), layout, offset, spec=layout.spec)
 
-    def write(self, slot: int, layout: Layout, offset: Word | int, tensor: Value) -> None:
+    def write(self, slot: int, layout: Layout, offset: Any, tensor: Value) -> None:
         if layout.empty:
             return
         rest = None if layout.whole else self.storages.get(slot)
         self.set(slot, self.add(Kind.WRITE, rest, layout, offset, tensor))
-        if layout.whole and layout.dtype != torch.complex32:  # That is rounded as it is stored.
+        if layout.reads_back:
             self._whole[slot] = layout, tensor
 
     def apply(self, signature: Signature, slots: Sequence[int], words: list[Any]) -> None:
@@ -182,9 +193,9 @@ class _Frame:
             self.set(slots[0], self.storages[slots[1]])
             return
 
-        def place(operand: Operand) -> tuple[int, Layout, Word | int]:
+        def place(operand: Operand) -> tuple[int, Layout, Any]:
             offset = 0 if operand.word is None else words[operand.word]
-            return slots[operand.position], operand.layout, offset
+            return slots[operand.position], operand.layout, _site(operand, offset, words)
 
         def load(argument: Operand | Unread | Number) -> Any:
             if isinstance(argument, Operand):
@@ -207,6 +218,7 @@ class _Frame:
             signature.rule,
             tuple(each._replace(indices=load(each.indices)) for each in signature.bounds),
             tuple(words[-2:]) if signature.random else None,
+            words,
         )
         self.nodes.append(node)
         for operand, value in zip(signature.written, node.outputs, strict=True):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ class Operand(NamedTuple):
     layout: Layout
     word: int | None = None
     """Which of the entry's words is its storage offset, or None if that can only be 0."""
+    sizes: int | None = None
+    """Which is the first of a padded layout's."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -142,6 +145,15 @@ class Signature:
         return self.read[0].layout.whole and self.read[0].layout == self.destinations[0].layout
 
 
+signatures: weakref.WeakValueDictionary[str, Signature] = weakref.WeakValueDictionary()
+"""Those in use, by their descriptions."""
+
+
+def interned(signature: Signature) -> Signature:
+    """The equal signature that is in use, or else this one."""
+    return signatures.setdefault(signature.description, signature)
+
+
 Entry = tuple[Signature, tuple[int, ...], bytes, int]
 """A call: its signature, its slots, its run-time values as 64-bit words, and its `_C.caller`."""
 
@@ -151,12 +163,15 @@ class Place(NamedTuple):
 
     slot: int
     layout: Layout
+    sizes: int | None = None
+    """As an operand's, among the words of the decomposed op."""
 
 
 class Expansion(NamedTuple):
     """The parts of a decomposed op, recorded on slots of their own."""
 
     entries: list[Entry]
+    """If the op is padded, their words are ranges of its own."""
     constants: dict[int, np.ndarray]
     inputs: Any
     """As the op's arguments, with a place for each tensor."""

@@ -28,12 +28,14 @@ class Check(NamedTuple):
     op: str
     error: type[Exception]
     message: str
-    """May name the value at fault as `{}`."""
+    """May name the value at fault as `{}`, and the next check's verdict as `{size}`."""
     entry: int = 0
     """Which of the tape's entries made it."""
 
-    def failure(self, value: int | None = None) -> Failure:
-        message = self.message if value is None else self.message.replace("{}", str(value))
+    def failure(self, *values: int) -> Failure:
+        message = self.message
+        for name, value in zip(("{}", "{size}"), values):
+            message = message.replace(name, str(value))
         return lambda: self.error(
             f"{message}\n"
             f"This comes from an earlier call of {self.op}, since xlite runs ops later than they "
@@ -62,8 +64,9 @@ class Bounds(NamedTuple):
     """
 
     indices: Any
-    low: int
-    high: int
+    low: Any
+    high: Any
+    """Integers, or in a padded op numbers that come at run time."""
     message: str
     """May name the index at fault as `{}`."""
     error: type[Exception] = IndexError
@@ -75,8 +78,12 @@ class Bounds(NamedTuple):
         inside = (indices >= self.low) & (indices < self.high)
         return inside if self.ignored is None else inside | (indices == self.ignored)
 
-    def require(self, indices: Array) -> None:
-        require(self._allows(indices), self.message, self.error, indices)
+    def require(self, indices: Array, inside: Any = True) -> None:
+        """Only the indices that are `inside` count."""
+        ok = self._allows(indices) if inside is True else self._allows(indices) | ~inside
+        require(ok, self.message, self.error, indices)
+        if "{size}" in self.message:
+            require(ok, self.message, self.error, self.high)
 
     def holds_on_host(self) -> bool:
         """For indices that are a CPU tensor, or a number."""

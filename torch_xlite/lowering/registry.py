@@ -36,6 +36,7 @@ from jax import Array
 
 from torch_xlite.lowering import candidates, schemas
 from torch_xlite.lowering.checks import Bounds
+from torch_xlite.lowering.padding import Extent, Padded, Padding, elementwise
 from torch_xlite.lowering.promotion import Promote, convert, opmath, widen
 from torch_xlite.lowering.schemas import OpOverload
 from torch_xlite.runtime.dtypes import Spec, array_dtype
@@ -63,6 +64,10 @@ class Stream(NamedTuple):
 
     seed: Array
     offset: Array
+
+    @classmethod
+    def of(cls, words: Sequence[Array]) -> "Stream":
+        return cls(*(word.astype(np.uint64) for word in words))
 
 
 class Parameter(NamedTuple):
@@ -95,6 +100,13 @@ class Rule:
     """Whether it treats each place in its lists by itself, and makes no check."""
     when: Callable[..., bool] | None = None
     """Takes the op's inputs as torch tensors. If false, the op is treated as having no rule."""
+    padding: Padding | None = None
+    """How it runs on padded arrays. One that PyTorch tags as pointwise need not say."""
+
+    def padding_of(self, op: OpOverload) -> Padding | None:
+        op = schemas.functional(op)
+        pointwise = torch.Tag.pointwise in op.tags and not self.asks_for("rng")
+        return self.padding or (elementwise(op.overloadpacket.__name__) if pointwise else None)
 
     def accepts(self, op: OpOverload, arguments: Sequence[Any]) -> bool:
         args, kwargs = schemas.split(op, arguments)
@@ -133,8 +145,12 @@ class Rule:
         outs: tuple[Any, ...],
         arguments: Sequence[Any],
         stream: tuple[Array, Array] | None,
+        padded: tuple[Padding, Sequence[Any], Extent] | None = None,
     ) -> tuple[Any, ...]:
-        """Promote the arguments, call the function, and give one value for each of `outs`."""
+        """Promote the arguments, call the function, and give one value for each of `outs`.
+
+        If the arrays are `padded`, that has the extents of the arguments and of the first result.
+        """
         given = {p: value for p, value in zip(parameters, arguments) if p.name}
         if self.promote is not Promote.NONE:
             self._promote(given, common)
@@ -147,8 +163,15 @@ class Rule:
         if self.asks_for("outs"):
             kwargs["outs"] = outs
         if stream is not None:
-            kwargs["rng"] = Stream(*(word.astype(np.uint64) for word in stream))
-        result = candidates.call(self.function, **kwargs)
+            kwargs["rng"] = Stream.of(stream)
+        if padded is None:
+            result = candidates.call(self.function, **kwargs)
+        else:
+            padding, extents, out = padded
+            named = dict.fromkeys(kwargs) | {
+                p.name: e for p, e in zip(parameters, extents) if p.name
+            }
+            result = padding.form(Padded(self.function, kwargs, named, out))
         return (result,) if len(outs) == 1 else tuple(result or ())
 
     def _promote(self, given: dict[Parameter, Any], common: np.dtype | None) -> None:
@@ -168,6 +191,19 @@ class Rule:
 
         operands = cast(Role.OPERAND, operand)
         cast(Role.SCALAR, lambda x: convert(x, operands[0].dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Applied:
+    """A rule for one signature."""
+
+    rule: Rule
+    parameters: Sequence[Parameter]
+    common: np.dtype | None
+    outs: tuple[Any, ...]
+
+    def __call__(self, *rest: Any) -> tuple[Any, ...]:
+        return self.rule.apply(self.parameters, self.common, self.outs, *rest)
 
 
 @dataclasses.dataclass(frozen=True)

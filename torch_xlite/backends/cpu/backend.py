@@ -6,6 +6,7 @@ denormal numbers. It runs a program on the thread that calls it.
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -31,7 +32,7 @@ from torch_xlite.runtime import environment
 
 class CpuBackend(Backend):
     kernels = kernels
-    interprets = True
+    interprets, pads = True, False
 
     def __init__(self, index: int, threads: int) -> None:
         with environment.variable("PJRT_NPROC", str(threads)):
@@ -58,6 +59,10 @@ class CpuBackend(Backend):
 
     def fingerprint(self) -> Any:
         return super().fingerprint(), self.threads
+
+    def has_spare_core(self) -> bool:
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # As torchrun sets it.
+        return len(os.sched_getaffinity(0)) > self.threads * ranks
 
     def release(self) -> None:
         self.pool.clear()

@@ -19,11 +19,17 @@ from torch import Tensor
 
 from torch_xlite import _C
 from torch_xlite.backends.portable import HostKernel
+from torch_xlite.ir.calls import deliver
 from torch_xlite.ir.layout import Layout
 from torch_xlite.ir.signature import Entry, Number, Operand, Signature
 from torch_xlite.lowering import philox, registry, schemas
 from torch_xlite.lowering.registry import Stream
-from torch_xlite.lowering.rules import random, random_multinomial, random_permutation
+from torch_xlite.lowering.rules import (
+    random,
+    random_multinomial,
+    random_permutation,
+    random_rejection,
+)
 from torch_xlite.lowering.schemas import OpOverload
 from torch_xlite.runtime.dtypes import Spec
 
@@ -32,12 +38,22 @@ aten = torch.ops.aten
 RunAlone = Callable[[int, Entry, dict[int, Tensor]], None]
 """Runs an op as a program on the device of that index."""
 
-SMALL_CHUNK, CHUNK = 1 << 12, 1 << 16
+SMALLEST_CHUNK, SMALL_CHUNK, CHUNK = 1 << 6, 1 << 12, 1 << 16
 MAX_PERMUTED = 1 << 21
 """A longer permutation takes less time with its compile than without."""
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _ENCODINGS = {int: (torch.int64, "q"), float: (torch.float64, "d")}
+
+_PERMUTATIONS = (aten.randperm.default, aten.randperm.generator)
+_SHAPED: dict[OpOverload, Callable[..., tuple[Any, torch.dtype]]] = {
+    **dict.fromkeys(_PERMUTATIONS, lambda n, *_: ((n,), torch.int64)),
+    **dict.fromkeys(
+        (aten.bernoulli.default, aten.normal.Tensor_float), lambda x, *_: (x.shape, x.dtype)
+    ),
+    aten.multinomial.default: lambda x, count, *_: ((*x.shape[:-1], count), torch.int64),
+}
+"""For each op that has an `out=` form of its own, the shape and dtype of its result."""
 
 _functions: dict[OpOverload, Callable[..., Any]] = {}
 
@@ -74,12 +90,49 @@ class Source(NamedTuple):
         assert out is not None
         return out
 
+    def each(self, rule: Callable[..., Array], dtype: torch.dtype, *parameters: Tensor) -> Tensor:
+        """What `rule(*parameters, rng=)` draws, for tensors of one shape that it accepts."""
+        count = parameters[0].numel()
+        seed, offset = _C.reserve(self.generator, count)
+        size = SMALLEST_CHUNK if count <= 4 * SMALLEST_CHUNK else SMALL_CHUNK
+        signature = _elementwise(self.op, rule, dtype, size, parameters[0].dtype, len(parameters))
+        padded = (torch.constant_pad_nd(x.reshape(-1), [0, -count % size], 1) for x in parameters)
+        chunks = []
+        for start, parts in zip(range(0, count, size), zip(*(x.split(size) for x in padded))):
+            hosts = {slot: part.clone() for slot, part in enumerate(parts, start=1)}
+            words = struct.pack("QQ", seed, (offset + start) % 2**64)
+            entry = signature, (0, *hosts), words, 0
+            self.run_alone(self.generator.device.index, entry, hosts)
+            chunks.append(hosts[0].view(dtype))
+        return torch.cat(chunks)[:count].view(parameters[0].shape)
+
 
 def find(op: OpOverload, run_alone: RunAlone) -> HostKernel | None:
+    form = op if op in _functions else schemas.functional(op)
+
     def call(arguments: tuple[Any, ...], generator: torch.Generator) -> Any:
         return _functions[op](Source(op, generator, run_alone), *arguments)
 
-    return HostKernel(call) if op in _functions else None
+    def call_for_out(arguments: tuple[Any, ...], generator: torch.Generator) -> Any:
+        inputs, outs = schemas.without_outs(op, arguments)
+        if not _suits_out(form, inputs, *outs):
+            return None
+        if form in _PERMUTATIONS:
+            inputs += (outs[0].dtype, None, None, None)
+        results = _functions[form](Source(form, generator, run_alone), *inputs)
+        return results and deliver(op, arguments, results)
+
+    if op in _functions:
+        return HostKernel(call)
+    has_out = sum(argument.is_out for argument in op._schema.arguments) == 1
+    return HostKernel(call_for_out) if has_out and form in _SHAPED else None
+
+
+def _suits_out(op: OpOverload, inputs: tuple[Any, ...], out: Tensor) -> bool:
+    """Whether it has the result's dtype, and its shape or no elements."""
+    shape, dtype = _SHAPED[op](*inputs)
+    fits = out.numel() == 0 or (out.shape == shape and _is_writable(out))
+    return fits and out.dtype == dtype
 
 
 @functools.lru_cache(maxsize=1024)
@@ -91,12 +144,25 @@ def _signature(
     numbers = tuple(each and Number(next(words), each, each) for each in encodings)
 
     def apply(arguments: Any, stream: Any) -> tuple[Array]:
-        rng = Stream(*(word.astype(np.uint64) for word in stream))
-        return (rule(layout.spec, *arguments, rng=rng),)
+        return (rule(layout.spec, *arguments, rng=Stream.of(stream)),)
 
     description = repr(("chunk", rule.__name__, layout, numbers))
     count = 2 + sum(number is not None for number in numbers)
     return Signature(description, op, numbers, (Operand(0, layout),), apply, 1, count, random=True)
+
+
+@functools.cache
+def _elementwise(
+    op: OpOverload, rule: Any, dtype: torch.dtype, size: int, given: torch.dtype, count: int
+) -> Signature:
+    result, layout = (Layout(each, (size,), (1,), size * each.itemsize) for each in (dtype, given))
+    operands = tuple(Operand(1 + position, layout) for position in range(count))
+
+    def apply(arguments: Any, stream: Any) -> tuple[Array]:
+        return (rule(*arguments, rng=Stream.of(stream)),)
+
+    parts = repr(("chunk", rule.__name__, result, operands)), op, operands, (Operand(0, result),)
+    return Signature(*parts, apply, 1 + count, 2, random=True, call=operands)
 
 
 @functools.lru_cache(maxsize=16)
@@ -212,7 +278,51 @@ def multinomial(source: Source, weights: Tensor, count: int, replacement: bool, 
     return (chosen.view(*shape[:-1], count),)
 
 
-@_serves(aten.randperm.default, aten.randperm.generator)
+def _within(x: Tensor, high: float = math.inf) -> bool:
+    """Whether it holds parameters from 0 to `high`, in a dtype that every kernel takes."""
+    return x.dtype in _FLOATS[:2] and x.numel() > 0 and bool(((x >= 0) & (x <= high)).all())
+
+
+@_serves(aten._standard_gamma.default, aten.poisson.default)
+def gamma_or_poisson(source: Source, x: Tensor, _: Any) -> Any:
+    return (source.each(registry.rules[source.op].function, x.dtype, x),) if _within(x) else None
+
+
+@_serves(aten.binomial.default)
+def binomial(source: Source, count: Tensor, p: Tensor, _: Any) -> Any:
+    alike = count.dtype == p.dtype and _broadcasts(p, count)
+    if not (alike and _within(count) and count.isfinite().all() and _within(p, 1)):
+        return None
+    return (source.each(random_rejection.binomial, p.dtype, count, p.expand_as(count)),)
+
+
+@_serves(aten._sample_dirichlet.default)
+def dirichlet(source: Source, alpha: Tensor, _: Any) -> Any:
+    if not _within(alpha):
+        return None
+    logs = source.each(random_rejection.finite_log_of_gamma, torch.float64, alpha)
+    limits = torch.finfo(alpha.dtype)
+    return (logs.softmax(-1).clamp_(limits.tiny, 1 - limits.eps / 2).to(alpha.dtype),)
+
+
+@_serves(aten.rrelu_with_noise.default, aten.rrelu_with_noise_.default)
+def rrelu(source: Source, x: Tensor, noise: Tensor, *arguments: Any) -> Any:
+    lower, upper, training, _ = arguments
+    in_place = source.op is aten.rrelu_with_noise_.default
+    if in_place and not _is_writable(x):
+        return None
+    if not training and x.dtype in _FLOATS:
+        return (torch.nn.functional.leaky_relu(x, (lower + upper) / 2, in_place),)
+    alike = (noise.shape, noise.dtype) == (x.shape, x.dtype) and _is_writable(noise)
+    if not (alike and x.dtype in _FLOATS[:2] and lower <= upper):
+        return None
+    source = source._replace(op=aten.uniform_.default)
+    slopes = source.take(random.uniform, x.dtype, x.numel(), float(lower), float(upper))
+    noise.copy_(slopes.view(x.shape).where(x <= 0, 1))
+    return (x.mul_(noise) if in_place else x * noise,)
+
+
+@_serves(*_PERMUTATIONS)
 def randperm(source: Source, *arguments: Any) -> Any:
     op, n = source.op, arguments[0]
     if not 0 < n <= MAX_PERMUTED:

@@ -7,6 +7,7 @@ import torch
 from jax import Array, lax
 
 from torch_xlite.lowering.elementwise import quotient
+from torch_xlite.lowering.padding import ELEMENTWISE, along, lowest
 from torch_xlite.lowering.promotion import Promote, convert, widen
 from torch_xlite.lowering.registry import Scalar, lowers
 from torch_xlite.lowering.rules.transcendental import FUNCTIONS
@@ -34,12 +35,14 @@ def leaky_relu(x: Array, slope: Scalar) -> Array:
     return jnp.where(x > 0, x, x * slope)
 
 
-@lowers(aten.leaky_relu_backward, promote=Promote.COMMON)
+@lowers(aten.leaky_relu_backward, promote=Promote.COMMON, padding=ELEMENTWISE)
 def leaky_relu_backward(grad: Array, x: Array, slope: Scalar, is_result: bool) -> Array:
     return jnp.where(x > 0, grad, grad * slope)
 
 
-@lowers(aten.hardshrink_backward, aten.softshrink_backward, promote=Promote.COMMON)
+@lowers(
+    aten.hardshrink_backward, aten.softshrink_backward, promote=Promote.COMMON, padding=ELEMENTWISE
+)
 def shrink_backward(grad: Array, x: Array, limit: Scalar) -> Array:
     return jnp.where(jnp.abs(x) <= limit, 0, grad)
 
@@ -82,31 +85,31 @@ def tanh_backward(grad: Array, y: Array) -> Array:
     return grad * jnp.conj(1 - y * y)
 
 
-@lowers(aten._softmax, promote=Promote.WIDEN)
+@lowers(aten._softmax, promote=Promote.WIDEN, padding=along(x=lowest))
 def softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
     weights = jnp.exp(_shifted(x, dim))
     return weights / _total(weights, dim)
 
 
-@lowers(aten._safe_softmax)
+@lowers(aten._safe_softmax, padding=along(x=lowest))
 def safe_softmax(x: Array, dim: int, *, out: Spec) -> Array:
     x = widen(convert(x, out.dtype))
     masked = jnp.max(x, axes(dim, x.ndim), keepdims=True) == -jnp.inf
     return jnp.where(masked, 0, softmax(x, dim))
 
 
-@lowers(aten._log_softmax, promote=Promote.WIDEN)
+@lowers(aten._log_softmax, promote=Promote.WIDEN, padding=along(x=lowest))
 def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     shifted = _shifted(x, dim)
     return shifted - jnp.log(_total(jnp.exp(shifted), dim))
 
 
-@lowers(aten._softmax_backward_data, promote=Promote.WIDEN)
+@lowers(aten._softmax_backward_data, promote=Promote.WIDEN, padding=along(grad=0, y=0))
 def softmax_backward(grad: Array, y: Array, dim: int, *_: object) -> Array:
     return y * (grad - _total(grad * y, dim))
 
 
-@lowers(aten._log_softmax_backward_data, promote=Promote.WIDEN)
+@lowers(aten._log_softmax_backward_data, promote=Promote.WIDEN, padding=along(grad=0))
 def log_softmax_backward(grad: Array, y: Array, dim: int, *_: object) -> Array:
     return grad - jnp.exp(y) * _total(grad, dim)
 

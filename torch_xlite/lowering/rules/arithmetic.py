@@ -12,6 +12,7 @@ from jax import Array, lax
 from torch_xlite.lowering import complex_functions, uniform
 from torch_xlite.lowering.checks import require
 from torch_xlite.lowering.elementwise import binary, product, quotient, scaled, unary
+from torch_xlite.lowering.padding import ELEMENTWISE
 from torch_xlite.lowering.promotion import Promote, convert, convert_checked, is_inexact, widen
 from torch_xlite.lowering.registry import Raw, Scalar, lowers
 from torch_xlite.lowering.rules.transcendental import FUNCTIONS
@@ -39,7 +40,7 @@ def sub(x: Array, y: Array, alpha: Scalar = 1) -> Array:
     return add(x, y, 0 - alpha) if _is_complex(x.dtype) else x - scaled(y, alpha)
 
 
-@lowers(aten.rsub.Tensor, aten.rsub.Scalar, promote=Promote.COMMON)
+@lowers(aten.rsub.Tensor, aten.rsub.Scalar, promote=Promote.COMMON, padding=ELEMENTWISE)
 def rsub(x: Array, y: Array, alpha: Scalar = 1) -> Array:
     return sub(y, x, alpha)
 
@@ -76,7 +77,13 @@ def div_mode(x: Array, y: Array, *, rounding_mode: str | None, out: Spec) -> Arr
     return jnp.trunc(convert(x / y, out.dtype)) if is_inexact(x.dtype) else lax.div(x, y)
 
 
-@lowers(aten.floor_divide, aten.floor_divide.Scalar, promote=Promote.COMMON, unrounded=True)
+@lowers(
+    aten.floor_divide,
+    aten.floor_divide.Scalar,
+    padding=ELEMENTWISE,
+    promote=Promote.COMMON,
+    unrounded=True,
+)
 def floor_divide(x: Array, y: Array) -> Array:
     if not is_inexact(x.dtype):
         return jnp.floor_divide(x, _divisor(y))
@@ -219,7 +226,7 @@ def masked_fill(x: Array, mask: Raw, value: Raw) -> Array:
     return jnp.where(mask, convert(value, x.dtype), x)
 
 
-@lowers(aten.masked_fill.Tensor)
+@lowers(aten.masked_fill.Tensor, padding=ELEMENTWISE)
 def masked_fill_from_tensor(x: Array, mask: Raw, value: Raw) -> Array:
     return masked_fill(x, mask, convert_checked(value, x.dtype))
 

@@ -10,6 +10,7 @@ import torch
 from jax import Array, lax
 
 from torch_xlite.lowering.inference import by_meta
+from torch_xlite.lowering.padding import Extent, Padded, Padding
 from torch_xlite.lowering.promotion import convert, opmath, widen
 from torch_xlite.lowering.registry import Raw, lowers
 
@@ -28,7 +29,19 @@ def _infer(op: Any, *args: Any, attn_mask: torch.Tensor | None, scale: float | N
     return by_meta(op, *args, attn_mask=attn_mask, scale=scale)
 
 
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu, infer=_infer)
+def _padded(call: Padded) -> Any:
+    """Everything has zeros in its padding, and the mask hides the keys that lie there."""
+    for name in "qkv":
+        call.refuse(name, [1, 3])
+    changes = {name: call.filled(name, 0) for name in call.tensors}
+    if call.extents["k"].padded([2]):
+        k, keys = call.arguments["k"], Extent((1, 1, 1, call.extents["k"].sizes[2]))
+        bias = changes.get("attn_mask", jnp.zeros((), k.dtype))
+        changes["attn_mask"] = jnp.where(keys.inside((1, 1, 1, k.shape[2])), bias, -jnp.inf)
+    return call.run(**changes)
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu, infer=_infer, padding=Padding(_padded))
 def attention(
     q: Array,
     k: Array,
@@ -53,7 +66,11 @@ def attention(
     return jnp.concatenate(outputs, 2), jnp.concatenate(totals, 2)
 
 
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward, infer=by_meta)
+@lowers(
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    infer=by_meta,
+    padding=Padding(_padded),
+)
 def attention_backward(
     grad: Array,
     q: Array,

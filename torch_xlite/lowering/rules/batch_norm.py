@@ -10,6 +10,7 @@ from jax import Array
 
 from torch_xlite.lowering import means
 from torch_xlite.lowering.channels import channel_sum, per_channel
+from torch_xlite.lowering.padding import Extent, Padded, Padding
 from torch_xlite.lowering.promotion import Promote
 from torch_xlite.lowering.registry import Scalar, lowers
 
@@ -25,17 +26,26 @@ def _affine(centered: Array, inverse: Array, weight: Array | None, bias: Array |
     return y if bias is None else y + per_channel(bias, y)
 
 
+def _count(x: Array, extent: Extent) -> Array:
+    return jnp.asarray(extent.count((0, *range(2, x.ndim))), x.dtype)
+
+
+def _padded(call: Padded) -> Any:
+    call.refuse("x", [1])
+    return call.run(extent=call.extents["x"])
+
+
 def _statistics(
-    x: Array, running_mean: Array | None, running_var: Array | None, momentum: Any
+    x: Array, running_mean: Array | None, running_var: Array | None, momentum: Any, extent: Extent
 ) -> tuple[Any, ...]:
     """Each channel's mean and variance, and the running ones after this batch."""
 
     def moved(running: Array | None, value: Array) -> Array | None:
         return None if running is None else momentum * value + (1 - momentum) * running
 
-    count = x.size // x.shape[1]
-    mean = means.mean(x, (0, *range(2, x.ndim))).ravel()
-    squares = channel_sum(jnp.square(x - per_channel(mean, x)))
+    count = _count(x, extent)
+    mean = means.mean(x, (0, *range(2, x.ndim)), extent).ravel()
+    squares = channel_sum(jnp.square(extent.fill(x - per_channel(mean, x), 0)))
     return (
         mean,
         squares / count,
@@ -44,7 +54,12 @@ def _statistics(
     )
 
 
-@lowers(aten.native_batch_norm, aten._native_batch_norm_legit, promote=Promote.WIDEN)
+@lowers(
+    aten.native_batch_norm,
+    aten._native_batch_norm_legit,
+    promote=Promote.WIDEN,
+    padding=Padding(_padded),
+)
 def batch_norm(
     x: Array,
     weight: Array | None,
@@ -54,19 +69,22 @@ def batch_norm(
     training: bool,
     momentum: Scalar,
     eps: float,
+    *,
+    extent: Extent | None = None,
 ) -> tuple[Array | None, ...]:
+    extent = extent or Extent(x.shape)
     if not training:
         assert running_mean is not None and running_var is not None
         inverse = _inverse_deviation(running_var, eps)
         return _affine(x - per_channel(running_mean, x), inverse, weight, bias), *[None] * 4
-    mean, variance, *updates = _statistics(x, running_mean, running_var, momentum)
+    mean, variance, *updates = _statistics(x, running_mean, running_var, momentum, extent)
     inverse = _inverse_deviation(variance, eps)
     if eps == 0:
         inverse = jnp.where(variance == 0, 0, inverse)
     return _affine(x - per_channel(mean, x), inverse, weight, bias), mean, inverse, *updates
 
 
-@lowers(aten.native_batch_norm_backward, promote=Promote.WIDEN)
+@lowers(aten.native_batch_norm_backward, promote=Promote.WIDEN, padding=Padding(_padded))
 def batch_norm_backward(
     grad: Array,
     x: Array,
@@ -78,15 +96,18 @@ def batch_norm_backward(
     training: bool,
     eps: float,
     output_mask: Sequence[bool],
+    *,
+    extent: Extent | None = None,
 ) -> tuple[Array, Array, Array]:
+    extent = extent or Extent(x.shape)
     if not training:
         assert running_var is not None
         mean, inverse = running_mean, _inverse_deviation(running_var, eps)
     assert mean is not None and inverse is not None
-    centered = x - per_channel(mean, x)
+    grad, centered = extent.fill(grad, 0), extent.fill(x - per_channel(mean, x), 0)
     grad_bias, grad_weight = channel_sum(grad), channel_sum(grad * centered) * inverse
     if training:
-        count = x.size // x.shape[1]
+        count = _count(x, extent)
         slope = grad_weight * inverse / count
         grad = grad - per_channel(grad_bias / count, x) - centered * per_channel(slope, x)
     scale = inverse if weight is None else inverse * weight
@@ -97,7 +118,7 @@ def batch_norm_backward(
 def batch_norm_update_stats(
     x: Array, running_mean: Array | None, running_var: Array | None, momentum: Scalar
 ) -> tuple[Array | None, ...]:
-    return _statistics(x, running_mean, running_var, momentum)
+    return _statistics(x, running_mean, running_var, momentum, Extent(x.shape))
 
 
 def _space_sum(x: Array) -> Array:

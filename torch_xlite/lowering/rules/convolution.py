@@ -15,6 +15,7 @@ from jax import Array, lax
 from torch_xlite.lowering.candidates import step
 from torch_xlite.lowering.channels import channel_sum, channels_last, channels_second
 from torch_xlite.lowering.inference import by_two_samples
+from torch_xlite.lowering.padding import in_batch
 from torch_xlite.lowering.promotion import widen
 from torch_xlite.lowering.registry import lowers
 from torch_xlite.lowering.windows import Ints, Windows
@@ -35,7 +36,7 @@ class Options(NamedTuple):
 
 
 # `convolution` keeps PyTorch's kernel, whose call of this op is all that `torch.jit.trace` records.
-@lowers(aten._convolution, infer=by_two_samples(0))
+@lowers(aten._convolution, infer=by_two_samples(0), padding=in_batch("x"))
 def convolution(
     x: Array,
     weight: Array,
@@ -55,7 +56,7 @@ def convolution(
     return channels_second(with_bias(x, weight, bias, shape, options))
 
 
-@lowers(aten.convolution_backward, infer=by_two_samples(0, 1))
+@lowers(aten.convolution_backward, infer=by_two_samples(0, 1), padding=in_batch("grad", "x"))
 def convolution_backward(
     grad: Array,
     x: Array,

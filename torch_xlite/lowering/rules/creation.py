@@ -5,6 +5,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torch_xlite.lowering.padding import IGNORED, Declined, Padded, Padding
 from torch_xlite.lowering.promotion import convert, is_inexact, opmath
 from torch_xlite.lowering.registry import Keyed, Raw, lowers
 from torch_xlite.runtime.dtypes import Spec
@@ -12,12 +13,12 @@ from torch_xlite.runtime.dtypes import Spec
 aten = torch.ops.aten
 
 
-@lowers(aten.copy_, aten.fill_.Scalar, aten.fill_.Tensor)
+@lowers(aten.copy_, aten.fill_.Scalar, aten.fill_.Tensor, padding=IGNORED)
 def copy(target: Spec, source: Raw) -> Array:
     return jnp.broadcast_to(convert(source, target.dtype), target.shape)
 
 
-@lowers(aten.zero_)
+@lowers(aten.zero_, padding=IGNORED)
 def zero(target: Spec) -> Array:
     """XLA drops the addition of a zero that it knows, although 0.0 + -0.0 is 0.0."""
     value = jnp.zeros((), target.dtype)
@@ -30,13 +31,22 @@ def _places(out: Spec, dtype: np.dtype) -> Array:
     return lax.iota(dtype, out.size).reshape(out.shape)
 
 
-@lowers(aten.arange.start_step, aten.arange.start, aten.range.step)
+def _padded_range(call: Padded) -> Array:
+    if len(call.out.sizes) != 1:
+        raise Declined("the range has several dimensions")
+    return call.run()
+
+
+_RANGE = Padding(_padded_range, exact=True)
+
+
+@lowers(aten.arange.start_step, aten.arange.start, aten.range.step, padding=_RANGE)
 def arange(start: Keyed, end: Keyed, step: Keyed | int = 1, *, out: Spec) -> Array:
     wide = np.dtype(np.float64 if is_inexact(out.dtype) else np.int64)
     return convert(start, wide) + convert(jnp.asarray(step), wide) * _places(out, wide)
 
 
-@lowers(aten.arange.default)
+@lowers(aten.arange.default, padding=_RANGE)
 def arange_to(end: Keyed, *, out: Spec) -> Array:
     return _places(out, np.dtype(np.int64))
 

@@ -10,8 +10,10 @@ from jax import Array
 from torch import Tensor
 
 from torch_xlite.lowering.checks import require
+from torch_xlite.lowering.padding import IGNORED, filling
 from torch_xlite.lowering.registry import decomposes, lowers
 from torch_xlite.lowering.schemas import OpOverload
+from torch_xlite.runtime.dtypes import Spec
 
 aten = torch.ops.aten
 
@@ -21,14 +23,15 @@ def equal(x: Tensor, y: Tensor) -> bool:
     return x.shape == y.shape and bool((x == y).all())
 
 
-@lowers(aten._assert_async.default, aten._assert_async.msg)
+@lowers(aten._assert_async.default, aten._assert_async.msg, padding=IGNORED)
 def assert_async(x: Array, message: str | None = None) -> None:
     default = "Expected Tensor with single nonzero value, but got zero"
     require(x != 0, default if message is None else message or "Assertion is failed")
 
 
-@lowers(aten.nonzero_static)
-def nonzero_static(x: Array, *, size: int, fill_value: int) -> Array:
+@lowers(aten.nonzero_static, padding=filling(True, x=0)._replace(implied=("size",)))
+def nonzero_static(x: Array, *, size: int, fill_value: int, out: Spec) -> Array:
+    size = out.shape[0]
     if x.size == 0:  # XLA's compiler dies of the division by a constant size of 0.
         return jnp.full((size, x.ndim), fill_value)
     chosen = x.ravel() != 0

@@ -8,6 +8,7 @@ import torch
 from jax import Array, lax
 
 from torch_xlite.lowering.checks import Bounds
+from torch_xlite.lowering.padding import IGNORED, Padded, Padding, highest
 from torch_xlite.lowering.promotion import Promote
 from torch_xlite.lowering.registry import Raw, lowers
 from torch_xlite.runtime.dtypes import Spec
@@ -22,12 +23,20 @@ def _row_bounds(table: Any, indices: Any, *_: Any) -> list[Bounds]:
     return [Bounds(indices, 0, table.shape[0], "index out of range in self")]
 
 
-@lowers(aten.embedding, bounds=_row_bounds)
+@lowers(aten.embedding, bounds=_row_bounds, padding=IGNORED)
 def embedding(table: Array, indices: Raw, *_: object) -> Array:
     return jnp.take(table, indices, axis=0, mode="clip")
 
 
-@lowers(aten.embedding_dense_backward, promote=Promote.WIDEN)
+def _padded_lookups(call: Padded) -> Array:
+    return call.run(indices=call.filled("indices", highest), rows=call.arguments["out"].shape[0])
+
+
+@lowers(
+    aten.embedding_dense_backward,
+    promote=Promote.WIDEN,
+    padding=Padding(_padded_lookups, implied=("rows",)),
+)
 def embedding_backward(
     grad: Array, indices: Raw, rows: int, padding: int, by_frequency: bool, *, out: Spec
 ) -> Array:
@@ -45,7 +54,18 @@ def _class_bounds(x: Any, target: Any, weight: Any, reduction: int, ignored: int
     return [Bounds(target, 0, classes, "Target {} is out of bounds.", ignored=ignored)]
 
 
-@lowers(aten.nll_loss_forward, aten.nll_loss2d_forward, promote=Promote.WIDEN, bounds=_class_bounds)
+def _padded_targets(call: Padded) -> Any:
+    target = call.arguments["target"].astype(np.int64)
+    return call.run(target=call.extents["target"].fill(target, call.arguments["ignored"]))
+
+
+@lowers(
+    aten.nll_loss_forward,
+    aten.nll_loss2d_forward,
+    promote=Promote.WIDEN,
+    bounds=_class_bounds,
+    padding=Padding(_padded_targets),
+)
 def nll_loss(
     x: Array, target: Raw, weight: Array | None, reduction: int, ignored: int, *, out: Spec
 ) -> tuple[Array, Array]:
@@ -57,7 +77,12 @@ def nll_loss(
     return losses.sum() / (weights.sum() if reduction == MEAN else 1), weights.sum()
 
 
-@lowers(aten.nll_loss_backward, aten.nll_loss2d_backward, promote=Promote.WIDEN)
+@lowers(
+    aten.nll_loss_backward,
+    aten.nll_loss2d_backward,
+    promote=Promote.WIDEN,
+    padding=Padding(_padded_targets),
+)
 def nll_loss_backward(
     grad: Array,
     x: Spec,

@@ -9,6 +9,7 @@ import torch
 from jax import Array, lax
 
 from torch_xlite.lowering.checks import Bounds, require
+from torch_xlite.lowering.padding import IGNORED, Extent, Padded, Padding
 from torch_xlite.lowering.promotion import convert, opmath, widen
 from torch_xlite.lowering.registry import Raw, decomposes, lowers
 from torch_xlite.lowering.schemas import OpOverload
@@ -47,12 +48,12 @@ def flat_bounds(x: Any, index: Any, *_: Any) -> list[Bounds]:
     return [Bounds(index, -size, size, text)]
 
 
-@lowers(aten.index_select, bounds=select_bounds)
+@lowers(aten.index_select, bounds=select_bounds, padding=IGNORED)
 def index_select(x: Array, dim: int, index: Raw) -> Array:
     return jnp.take(x, index.reshape(-1), axis(dim, x.ndim), mode="clip") if x.ndim else x
 
 
-@lowers(aten.gather, bounds=gather_bounds)
+@lowers(aten.gather, bounds=gather_bounds, padding=IGNORED)
 def gather(x: Array, dim: int, index: Raw, *, sparse_grad: bool = False) -> Array:
     x, picks = jnp.atleast_1d(x, index)
     dim = axis(dim, x.ndim)
@@ -66,11 +67,19 @@ def take(x: Array, index: Raw) -> Array:
     return x.ravel()[index]
 
 
-@lowers(aten.masked_scatter)
-def masked_scatter(x: Array, mask: Raw, source: Array) -> Array:
+def _padded_source(call: Padded) -> Array:
+    x, mask = jnp.broadcast_arrays(call.arguments["x"], call.arguments["mask"])
+    source = call.extents["source"]
+    packed = source.pack(call.arguments["source"])
+    return call.run(x=x, mask=call.out.fill(mask, False), source=packed, extent=source)
+
+
+@lowers(aten.masked_scatter, padding=Padding(_padded_source, True))
+def masked_scatter(x: Array, mask: Raw, source: Array, *, extent: Extent | None = None) -> Array:
     x, mask = jnp.broadcast_arrays(x, mask)
     taken = jnp.cumsum(mask.ravel(), dtype=np.int64)
-    require(taken[-1] <= source.size, "Number of elements of source < number of ones in mask")
+    count = extent.count() if extent else source.size
+    require(taken[-1] <= count, "Number of elements of source < number of ones in mask")
     return jnp.where(mask, take(source, taken - 1).reshape(x.shape), x) if source.size else x
 
 
@@ -106,7 +115,34 @@ def subscript(indices: Sequence[Array | None]) -> tuple[Array | slice, ...]:
     return tuple(slice(None) if index is None else index.astype(np.int64) for index in indices)
 
 
-@lowers(aten.index.Tensor, when=_has_no_mask, bounds=_index_bounds)
+def from_front(index: Array, size: Any) -> Array:
+    """JAX would count a negative index from the end of the padding."""
+    index = index.astype(np.int64)
+    return jnp.where(index < 0, index + size, index)
+
+
+def outside(index: Array, extent: Extent | None, x: Array) -> Array:
+    """With a place beyond all of `x` in its padding, where nothing is then written."""
+    return extent.fill(index.astype(np.int64), x.size) if extent else index
+
+
+def _padded_index(call: Padded) -> Array:
+    pairs = zip(call.arguments["indices"], call.extents["x"].sizes)
+    return call.run(indices=[None if i is None else from_front(i, size) for i, size in pairs])
+
+
+def _padded_put(call: Padded) -> Array:
+    x, indices = call.arguments["x"], call.arguments["indices"]
+    if any(index is not None and index.dtype in (bool, np.uint8) for index in indices):
+        return call.run()
+    each = zip(indices, call.extents["indices"], call.extents["x"].sizes)
+    indices = [None if i is None else outside(from_front(i, size), e, x) for i, e, size in each]
+    return call.run(indices=indices)
+
+
+@lowers(
+    aten.index.Tensor, when=_has_no_mask, bounds=_index_bounds, padding=Padding(_padded_index, True)
+)
 def index(x: Array, indices: Sequence[Raw | None]) -> Array:
     return x[subscript(indices)]
 
@@ -114,7 +150,7 @@ def index(x: Array, indices: Sequence[Raw | None]) -> Array:
 _PUTS = (aten.index_put, aten.index_put_, aten._index_put_impl, aten._index_put_impl_)
 
 
-@lowers(*_PUTS, when=_needs_no_count, bounds=_index_bounds)
+@lowers(*_PUTS, when=_needs_no_count, bounds=_index_bounds, padding=Padding(_padded_put, True))
 def index_put(
     x: Array, indices: Sequence[Raw | None], values: Raw, accumulate: bool, unsafe: bool = False
 ) -> Array:
@@ -141,7 +177,8 @@ def add_at(x: Array, places: Any, values: Array) -> Array:
         joined = lax.collapse(x, dims[0], dims[-1] + 1)
         index = jnp.zeros((), np.int64)
         for dim in dims if x.size else ():
-            index = index * x.shape[dim] + places[dim] % x.shape[dim]
+            place = from_front(places[dim], x.shape[dim])
+            index = jnp.where(place < x.shape[dim], index * x.shape[dim] + place, x.size)
         if x.size and 0 < 8 * index.size < joined.shape[dims[0]]:
             return _add_to_few(joined, dims[0], index, values).reshape(x.shape)
     return widen(x).at[places].add(widen(values))

@@ -2,19 +2,28 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import torch
 from jax import Array
 
 from torch_xlite.lowering import means
+from torch_xlite.lowering.padding import Padded, Padding
 from torch_xlite.lowering.promotion import Promote
 from torch_xlite.lowering.registry import lowers
 
 aten = torch.ops.aten
 
 
-@lowers(aten.native_layer_norm, promote=Promote.WIDEN)
+def _padded(call: Padded) -> Any:
+    ndim = call.arguments["x"].ndim
+    call.refuse("x", range(ndim - len(call.arguments["shape"]), ndim))
+    summed = ("grad", "x", "mean", "rstd") if "grad" in call.arguments else ()
+    return call.run(**{name: call.filled(name, 0) for name in summed})
+
+
+@lowers(aten.native_layer_norm, promote=Promote.WIDEN, padding=Padding(_padded))
 def layer_norm(
     x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
 ) -> tuple[Array, Array, Array]:
@@ -26,7 +35,7 @@ def layer_norm(
     return y if bias is None else y + bias, mean, rstd
 
 
-@lowers(aten.native_layer_norm_backward, promote=Promote.WIDEN)
+@lowers(aten.native_layer_norm_backward, promote=Promote.WIDEN, padding=Padding(_padded))
 def layer_norm_backward(
     grad: Array,
     x: Array,

@@ -8,6 +8,7 @@ import torch
 from jax import Array
 
 from torch_xlite.lowering.elementwise import scaled
+from torch_xlite.lowering.padding import Padded, Padding
 from torch_xlite.lowering.promotion import convert, opmath, widen
 from torch_xlite.lowering.registry import Raw, Scalar, lowers
 
@@ -17,7 +18,13 @@ TINY = 400
 """A batch of products of fewer terms than this is a plain loop, in ATen too."""
 
 
-@lowers(aten.mm, aten.bmm, aten.mv, aten.dot)
+def _padded(call: Padded) -> Array:
+    """Both factors need zeros, since the padding of either may hold a NaN."""
+    last, inner = call.arguments["a"].ndim - 1, max(call.arguments["b"].ndim - 2, 0)
+    return call.run(a=call.filled("a", 0, [last]), b=call.filled("b", 0, [inner]))
+
+
+@lowers(aten.mm, aten.bmm, aten.mv, aten.dot, padding=Padding(_padded))
 def matmul(a: Array, b: Array) -> Array:
     """The product, with half types accumulated in float32 and not yet rounded."""
     if a.ndim == b.ndim == 1 and jnp.issubdtype(a.dtype, jnp.floating):
@@ -27,7 +34,7 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, preferred_element_type=opmath(a.dtype))
 
 
-@lowers(aten.addmm, aten.baddbmm, aten.addmv, pinned={"beta": [0]})
+@lowers(aten.addmm, aten.baddbmm, aten.addmv, pinned={"beta": [0]}, padding=Padding(_padded))
 def addmm(bias: Raw, a: Array, b: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
     product = scaled(matmul(a, b), alpha)
     if not isinstance(beta, Array) and beta == 0:

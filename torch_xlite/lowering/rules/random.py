@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from torch_xlite.lowering import philox
 from torch_xlite.lowering.checks import require
+from torch_xlite.lowering.padding import BY_POSITION
 from torch_xlite.lowering.promotion import convert, is_inexact, opmath
 from torch_xlite.lowering.registry import Keyed, Raw, Stream, decomposes, lowers
 from torch_xlite.lowering.schemas import OpOverload
@@ -48,7 +49,12 @@ def uniform_complex_half(x: torch.Tensor, *bounds: float, **options: Any) -> tor
     return x
 
 
-@lowers(aten.uniform_, infer=_on_a_corner, when=lambda x, *_, **__: x.dtype != torch.complex32)
+@lowers(
+    aten.uniform_,
+    infer=_on_a_corner,
+    when=lambda x, *_, **__: x.dtype != torch.complex32,
+    padding=BY_POSITION,
+)
 def uniform(x: Spec, low: Keyed, high: Keyed, *, rng: Stream) -> Array:
     def formula(words: philox.Words, wide: np.dtype) -> Array:
         start, end = (convert(bound, jnp.finfo(x.dtype).dtype) for bound in (low, high))
@@ -64,7 +70,7 @@ def _standard_normal(words: philox.Words, wide: np.dtype, x: Spec) -> Array:
     return z * math.sqrt(0.5) if x.dtype.kind == "c" else z
 
 
-@lowers(aten.normal_, infer=_on_a_corner)
+@lowers(aten.normal_, infer=_on_a_corner, padding=BY_POSITION)
 def normal_(x: Spec, mean: Raw, std: Raw, *, rng: Stream) -> Array:
     def formula(words: philox.Words, wide: np.dtype) -> Array:
         return _standard_normal(words, wide, x) * convert(std, wide) + convert(mean, wide)
@@ -83,19 +89,19 @@ def normal_of_tensor(mean: torch.Tensor | float, std: torch.Tensor, **options: A
     return z.normal_(generator=options.get("generator")).mul_(std).add_(mean).to(like.dtype)
 
 
-@lowers(aten.normal.Tensor_float)
+@lowers(aten.normal.Tensor_float, padding=BY_POSITION)
 def normal(mean: Raw, std: Raw, *, out: Spec, rng: Stream) -> Array:
     wide = Spec(out.shape, opmath(out.dtype))
     z = _fill(rng, wide, lambda words, dtype: _standard_normal(words, dtype, out))
     return z * convert(std, z.dtype) + convert(mean, z.dtype)
 
 
-@lowers(aten.log_normal_, infer=_on_a_corner)
+@lowers(aten.log_normal_, infer=_on_a_corner, padding=BY_POSITION)
 def log_normal(x: Spec, mean: Raw, std: Raw, *, rng: Stream) -> Array:
     return jnp.exp(normal_(Spec(x.shape, opmath(x.dtype)), mean, std, rng=rng))
 
 
-@lowers(aten.cauchy_, infer=_on_a_corner)
+@lowers(aten.cauchy_, infer=_on_a_corner, padding=BY_POSITION)
 def cauchy(x: Spec, median: Raw, sigma: Raw, *, rng: Stream) -> Array:
     def formula(words: philox.Words, wide: np.dtype) -> Array:
         standard = jnp.tan(philox.signed_unit(words, wide) * (math.pi / 2))
@@ -104,12 +110,12 @@ def cauchy(x: Spec, median: Raw, sigma: Raw, *, rng: Stream) -> Array:
     return _fill(rng, x, formula)
 
 
-@lowers(aten.exponential_, infer=_on_a_corner)
+@lowers(aten.exponential_, infer=_on_a_corner, padding=BY_POSITION)
 def exponential(x: Spec, rate: Raw, *, rng: Stream) -> Array:
     return _fill(rng, x, lambda words, wide: philox.exponential(words, wide) / convert(rate, wide))
 
 
-@lowers(aten.geometric_, infer=_on_a_corner)
+@lowers(aten.geometric_, infer=_on_a_corner, padding=BY_POSITION)
 def geometric(x: Spec, p: Raw, *, rng: Stream) -> Array:
     return jnp.ceil(exponential(Spec(x.shape, np.dtype(np.float64)), -jnp.log1p(-p), rng=rng))
 
@@ -137,29 +143,29 @@ def _largest(dtype: np.dtype) -> int:
     return 1 if dtype.kind == "b" else min(np.iinfo(dtype).max, _INT64.max)
 
 
-@lowers(getattr(aten.random_, "from"), infer=_on_a_corner)
+@lowers(getattr(aten.random_, "from"), infer=_on_a_corner, padding=BY_POSITION)
 def random_from(x: Spec, low: Keyed, high: Keyed | None, *, rng: Stream) -> Array:
     if high is None:
         return _integers(rng, x, low, jnp.where(low == _INT64.min, _INT64.max, _largest(x.dtype)))
     return _integers(rng, x, low, high - 1)
 
 
-@lowers(aten.random_.to, aten.random_.default, infer=_on_a_corner)
+@lowers(aten.random_.to, aten.random_.default, infer=_on_a_corner, padding=BY_POSITION)
 def random(x: Spec, high: Keyed | None = None, *, rng: Stream) -> Array:
     return random_from(x, jnp.zeros((), np.int64), high, rng=rng)
 
 
-@lowers(aten.bernoulli_.float, infer=_on_a_corner)
+@lowers(aten.bernoulli_.float, infer=_on_a_corner, padding=BY_POSITION)
 def bernoulli_number(x: Spec, p: Raw, *, rng: Stream) -> Array:
     return philox.keep_mask(rng, x.shape, p)
 
 
-@lowers(aten.bernoulli_.Tensor)
+@lowers(aten.bernoulli_.Tensor, padding=BY_POSITION)
 def bernoulli_tensor(x: Spec, p: Raw, *, rng: Stream) -> Array:
     require((p >= 0) & (p <= 1), "Expected p_in >= 0 && p_in <= 1 to be true, but got false.")
     return philox.keep_mask(rng, x.shape, p)
 
 
-@lowers(aten.bernoulli)
+@lowers(aten.bernoulli, padding=BY_POSITION)
 def bernoulli(p: Raw, *, out: Spec, rng: Stream) -> Array:
     return bernoulli_tensor(out, p, rng=rng)

@@ -7,6 +7,7 @@ import torch
 from jax import Array
 
 from torch_xlite.lowering import philox
+from torch_xlite.lowering.padding import BY_POSITION
 from torch_xlite.lowering.promotion import Promote, widen
 from torch_xlite.lowering.registry import Keyed, Raw, Scalar, Stream, decomposes, lowers
 from torch_xlite.lowering.rules.random import uniform
@@ -29,7 +30,9 @@ def _infer_dropout(
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
-@lowers(aten.native_dropout.default, aten.native_dropout.out, infer=_infer_dropout)
+@lowers(
+    aten.native_dropout.default, aten.native_dropout.out, infer=_infer_dropout, padding=BY_POSITION
+)
 def native_dropout(x: Array, p: Raw, train: bool | None, *, rng: Stream) -> tuple[Array, Array]:
     if train is False:
         return x, jnp.ones(x.shape, bool)
@@ -49,7 +52,7 @@ def _is_training(
     return training
 
 
-@lowers(aten.rrelu_with_noise, when=_is_training)
+@lowers(aten.rrelu_with_noise, when=_is_training, padding=BY_POSITION)
 def rrelu(
     x: Array, noise: Spec, lower: Keyed, upper: Keyed, training: bool, *, rng: Stream
 ) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from torch_xlite.lowering import philox
 from torch_xlite.lowering.checks import require
+from torch_xlite.lowering.padding import BY_POSITION
 from torch_xlite.lowering.registry import Stream, lowers
 
 aten = torch.ops.aten
@@ -59,14 +60,18 @@ def _log_of_gamma(alpha: Array, rng: Stream) -> Array:
     return jnp.log(d) + log_v - jnp.where(alpha < 1, shrink, 0)
 
 
-@lowers(aten._standard_gamma)
+@lowers(aten._standard_gamma, padding=BY_POSITION)
 def standard_gamma(alpha: Array, *, rng: Stream) -> Array:
     return jnp.maximum(jnp.exp(_log_of_gamma(alpha, rng)), jnp.finfo(alpha.dtype).tiny)
 
 
+def finite_log_of_gamma(alpha: Array, *, rng: Stream) -> Array:
+    return jnp.maximum(_log_of_gamma(alpha, rng), np.finfo(np.float64).min)
+
+
 @lowers(aten._sample_dirichlet)
 def dirichlet(alpha: Array, *, rng: Stream) -> Array:
-    logs = jnp.maximum(_log_of_gamma(alpha, rng), np.finfo(np.float64).min)
+    logs = finite_log_of_gamma(alpha, rng=rng)
     shares = jax.nn.softmax(jnp.atleast_1d(logs)).reshape(alpha.shape)
     limits = jnp.finfo(alpha.dtype)
     return jnp.clip(shares, limits.tiny, 1 - limits.epsneg)
@@ -115,7 +120,7 @@ def _log_factorial(k: Array) -> Array:
     return jnp.where(k < 0, np.inf, lax.lgamma(k + 1))
 
 
-@lowers(aten.poisson)
+@lowers(aten.poisson, padding=BY_POSITION)
 def poisson(rate: Array, *, rng: Stream) -> Array:
     """Hörmann, "The Transformed Rejection Method for Generating Poisson Random Variables"."""
     require(rate >= 0, "invalid Poisson rate, expected rate to be non-negative")
@@ -136,7 +141,7 @@ def poisson(rate: Array, *, rng: Stream) -> Array:
     return jnp.where(small, few, jnp.where(rate < np.inf, many, rate))
 
 
-@lowers(aten.binomial)
+@lowers(aten.binomial, padding=BY_POSITION)
 def binomial(count: Array, prob: Array, *, rng: Stream) -> Array:
     """Hörmann, "The Generation of Binomial Random Variates"."""
     n, prob = jnp.broadcast_arrays(jnp.floor(count.astype(np.float64)), prob.astype(np.float64))

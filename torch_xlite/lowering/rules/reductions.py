@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torch_xlite.lowering import means
 from torch_xlite.lowering.elementwise import quotient
+from torch_xlite.lowering.padding import Extent, Padded, Padding, along, highest, lowest, told
 from torch_xlite.lowering.promotion import Promote, convert, is_inexact, widen
 from torch_xlite.lowering.registry import lowers
 from torch_xlite.lowering.shapes import axes
@@ -23,7 +24,7 @@ aten = torch.ops.aten
 Dims = int | Sequence[int] | None
 
 
-@lowers(aten.sum.default, aten.sum.dim_IntList)
+@lowers(aten.sum.default, aten.sum.dim_IntList, padding=along(x=0))
 def sum_(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec) -> Array:
     x = widen(convert(x, out.dtype))
     total = jnp.sum(x, axes(dim, x.ndim), keepdims=keepdim)
@@ -31,12 +32,12 @@ def sum_(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec) -> Arr
     return jnp.where(total == 0, 0, total) if total.size == x.size else total
 
 
-@lowers(aten.nansum)
+@lowers(aten.nansum, padding=along(x=0))
 def nansum(x: Array, dim: Dims, keepdim: bool, *, out: Spec) -> Array:
     return sum_(jnp.where(x == x, x, jnp.zeros_like(x)), dim, keepdim, out=out)
 
 
-@lowers(aten.count_nonzero.dim_IntList)
+@lowers(aten.count_nonzero.dim_IntList, padding=along(x=0))
 def count_nonzero(x: Array, dim: Dims, *, out: Spec) -> Array:
     return sum_(x != 0, dim, out=out)
 
@@ -48,13 +49,21 @@ def hash_tensor(x: Array, dim: Dims, *, keepdim: bool, mode: int, out: Spec) -> 
     return lax.reduce_xor(bits, axes(dim, x.ndim)).reshape(out.shape)
 
 
-@lowers(aten.mean.default, aten.mean.dim)
-def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec) -> Array:
-    total = sum_(x, dim, keepdim, out=out)
-    return quotient(total, jnp.asarray(_count(x, dim), total.dtype))
+@lowers(aten.mean.default, aten.mean.dim, padding=told())
+def mean(
+    x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec, extent: Extent | None = None
+) -> Array:
+    extent, reduced = extent or Extent(x.shape), axes(dim, x.ndim)
+    total = sum_(extent.fill(x, 0, reduced), dim, keepdim, out=out)
+    return quotient(total, jnp.asarray(extent.count(reduced), total.dtype))
 
 
-@lowers(aten.logsumexp, promote=Promote.FLOAT, when=lambda x, *_: not x.is_complex())
+@lowers(
+    aten.logsumexp,
+    promote=Promote.FLOAT,
+    when=lambda x, *_: not x.is_complex(),
+    padding=along(x=-np.inf),
+)
 def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: Spec) -> Array:
     peak = jnp.max(x, axes(dim, x.ndim), keepdims=True, initial=-np.inf)
     peak = jnp.where(jnp.isinf(peak), 0, peak)
@@ -62,7 +71,7 @@ def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: Spec) -> Array:
     return (jnp.log(total) + peak).reshape(out.shape)
 
 
-@lowers(aten.prod.default, aten.prod.dim_int)
+@lowers(aten.prod.default, aten.prod.dim_int, padding=along(x=1))
 def prod(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Spec) -> Array:
     x = widen(convert(x, out.dtype))
     return jnp.prod(x, axes(dim, x.ndim), keepdims=keepdim)
@@ -83,14 +92,32 @@ def _extremes_on_host(x: Tensor, dim: int | None = None, keepdim: bool = False) 
     return tuple(_extreme_on_host(largest, x, dims, keepdim) for largest in (False, True))
 
 
-@lowers(aten.amax, aten.max.default, host=partial(_extreme_on_host, True), host_if=is_inexact)
+@lowers(
+    aten.amax,
+    aten.max.default,
+    host=partial(_extreme_on_host, True),
+    host_if=is_inexact,
+    padding=along(True, x=lowest),
+)
 def amax(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.max(x, axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowers(aten.amin, aten.min.default, host=partial(_extreme_on_host, False), host_if=is_inexact)
+@lowers(
+    aten.amin,
+    aten.min.default,
+    host=partial(_extreme_on_host, False),
+    host_if=is_inexact,
+    padding=along(True, x=highest),
+)
 def amin(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.min(x, axes(dim, x.ndim), keepdims=keepdim)
+
+
+def _padded_extremes(call: Padded) -> tuple[Array, Array]:
+    dims = axes(call.arguments.get("dim"), call.arguments["x"].ndim)
+    low, high = (call.run(x=call.filled("x", value, dims)) for value in (highest, lowest))
+    return low[0], high[1]
 
 
 @lowers(
@@ -99,27 +126,46 @@ def amin(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     aten._aminmax.dim,
     host=_extremes_on_host,
     host_if=is_inexact,
+    padding=Padding(_padded_extremes, True),
 )
 def aminmax(x: Array, dim: int | None = None, keepdim: bool = False) -> tuple[Array, Array]:
     return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
 
-@lowers(aten.any.default, aten.any.dim, aten.any.dims)
+def _padded_truth(neutral: int, call: Padded) -> Array:
+    return call.run(x=call.filled("x", neutral))
+
+
+@lowers(
+    aten.any.default, aten.any.dim, aten.any.dims, padding=Padding(partial(_padded_truth, 0), True)
+)
 def any_(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.any(x != 0, () if dim == () else axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowers(aten.all.default, aten.all.dim, aten.all.dims)
+@lowers(
+    aten.all.default, aten.all.dim, aten.all.dims, padding=Padding(partial(_padded_truth, 1), True)
+)
 def all_(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return ~any_(x == 0, dim, keepdim)
 
 
-@lowers(aten.argmax)
+def _padded_search(loser: Any, call: Padded) -> Array:
+    """Without a dimension, the result is a place in row-major order."""
+    x, extent = call.arguments["x"], call.extents["x"]
+    if call.arguments["dim"] is not None:
+        return call.run(x=extent.fill(x, loser))
+    return call.run(
+        x=Extent((extent.count(),)).fill(extent.pack(x).ravel(), loser).reshape(x.shape)
+    )
+
+
+@lowers(aten.argmax, padding=Padding(partial(_padded_search, lowest), True))
 def argmax(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
     return jnp.argmax(x, dim if x.ndim else None, keepdims=keepdim)
 
 
-@lowers(aten.argmin)
+@lowers(aten.argmin, padding=Padding(partial(_padded_search, highest), True))
 def argmin(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
     return jnp.argmin(x, dim if x.ndim else None, keepdims=keepdim)
 
@@ -132,57 +178,87 @@ def _with_values(x: Array, places: Array, dim: int, keepdim: bool) -> tuple[Arra
     return (values, places) if keepdim else (values.squeeze(dim), places.squeeze(dim))
 
 
-@lowers(aten.max.dim)
+@lowers(aten.max.dim, padding=along(True, x=lowest))
 def max_dim(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
     return _with_values(x, argmax(x, dim, True), dim, keepdim)
 
 
-@lowers(aten.min.dim)
+@lowers(aten.min.dim, padding=along(True, x=highest))
 def min_dim(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
     return _with_values(x, argmin(x, dim, True), dim, keepdim)
 
 
-@lowers(aten.var_mean.correction, promote=Promote.WIDEN)
+@lowers(aten.var_mean.correction, promote=Promote.WIDEN, padding=told())
 def var_mean(
-    x: Array, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+    x: Array,
+    dim: Dims = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+    extent: Extent | None = None,
 ) -> tuple[Array, Array]:
     """In double precision, as on the CPU, so that squares neither overflow nor vanish."""
     if x.dtype.kind == "c":
         real, imag = (
-            var_mean(part, dim, correction=correction, keepdim=keepdim) for part in (x.real, x.imag)
+            var_mean(part, dim, correction=correction, keepdim=keepdim, extent=extent)
+            for part in (x.real, x.imag)
         )
         return real[0] + imag[0], lax.complex(real[1], imag[1])
-    x, reduced = convert(x, np.float64), axes(dim, x.ndim)
-    average = means.mean(x, reduced)
-    squares = jnp.sum(jnp.square(x - average), reduced, keepdims=keepdim)
-    freedom = max(0, _count(x, dim) - (1 if correction is None else correction))
+    x, reduced, extent = convert(x, np.float64), axes(dim, x.ndim), extent or Extent(x.shape)
+    average = means.mean(x, reduced, extent)
+    squares = jnp.sum(jnp.square(extent.fill(x - average, 0, reduced)), reduced, keepdims=keepdim)
+    freedom = jnp.maximum(0, extent.count(reduced) - (1 if correction is None else correction))
     return squares / freedom, average.reshape(squares.shape)
 
 
-@lowers(aten.var.correction, promote=Promote.WIDEN)
-def var(x: Array, dim: Dims = None, *, correction: float | None, keepdim: bool) -> Array:
-    return var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
+@lowers(aten.var.correction, promote=Promote.WIDEN, padding=told())
+def var(
+    x: Array,
+    dim: Dims = None,
+    *,
+    correction: float | None,
+    keepdim: bool,
+    extent: Extent | None = None,
+) -> Array:
+    return var_mean(x, dim, correction=correction, keepdim=keepdim, extent=extent)[0]
 
 
-@lowers(aten.std_mean.correction, promote=Promote.WIDEN)
+@lowers(aten.std_mean.correction, promote=Promote.WIDEN, padding=told())
 def std_mean(
-    x: Array, dim: Dims = None, *, correction: float | None, keepdim: bool
+    x: Array,
+    dim: Dims = None,
+    *,
+    correction: float | None,
+    keepdim: bool,
+    extent: Extent | None = None,
 ) -> tuple[Array, Array]:
-    variance, average = var_mean(x, dim, correction=correction, keepdim=keepdim)
+    variance, average = var_mean(x, dim, correction=correction, keepdim=keepdim, extent=extent)
     return jnp.sqrt(variance), average
 
 
-@lowers(aten.std.correction, promote=Promote.WIDEN)
-def std(x: Array, dim: Dims = None, *, correction: float | None, keepdim: bool) -> Array:
-    return std_mean(x, dim, correction=correction, keepdim=keepdim)[0]
+@lowers(aten.std.correction, promote=Promote.WIDEN, padding=told())
+def std(
+    x: Array,
+    dim: Dims = None,
+    *,
+    correction: float | None,
+    keepdim: bool,
+    extent: Extent | None = None,
+) -> Array:
+    return std_mean(x, dim, correction=correction, keepdim=keepdim, extent=extent)[0]
 
 
-@lowers(aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype)
+def _padded_norm(call: Padded) -> Array:
+    order = call.arguments["order"]
+    return call.run(x=call.filled("x", 0 if order is None or order >= 0 else np.inf))
+
+
+@lowers(aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype, padding=Padding(_padded_norm))
 def norm(x: Array, order: float | None, dim: Dims, keepdim: bool, *, out: Spec) -> Array:
     return vector_norm(x, 2 if order is None else order, dim, keepdim, out=out)
 
 
-@lowers(aten.linalg_vector_norm)
+@lowers(aten.linalg_vector_norm, padding=Padding(_padded_norm))
 def vector_norm(x: Array, order: float, dim: Dims, keepdim: bool, *, out: Spec) -> Array:
     x = widen(convert(x, jnp.promote_types(x.dtype, out.dtype)))
     over: dict[str, Any] = {"axis": axes(dim, x.ndim), "keepdims": keepdim}

@@ -9,6 +9,7 @@ import torch
 from jax import Array, lax
 
 from torch_xlite.lowering.candidates import step
+from torch_xlite.lowering.padding import along
 from torch_xlite.lowering.promotion import Promote, convert, is_inexact, widen
 from torch_xlite.lowering.registry import lowers
 from torch_xlite.lowering.shapes import axis
@@ -30,12 +31,12 @@ def accumulate(op: Any, function: Scan, x: Array, dim: int) -> Array:
     return _scan(function, convert(x, wide), dim)
 
 
-@lowers(aten.cumsum)
+@lowers(aten.cumsum, padding=along(x=0))
 def cumsum(x: Array, dim: int, *, out: Spec) -> Array:
     return accumulate(aten.cumsum.default, lax.cumsum, widen(convert(x, out.dtype)), dim)
 
 
-@lowers(aten.cumprod)
+@lowers(aten.cumprod, padding=along(x=1))
 def cumprod(x: Array, dim: int, *, out: Spec) -> Array:
     return accumulate(aten.cumprod.default, lax.cumprod, widen(convert(x, out.dtype)), dim)
 

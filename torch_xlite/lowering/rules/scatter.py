@@ -9,13 +9,16 @@ from jax import Array, lax
 
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.elementwise import scaled
+from torch_xlite.lowering.padding import Padded, Padding
 from torch_xlite.lowering.promotion import convert, convert_checked, is_inexact, widen
 from torch_xlite.lowering.registry import Raw, Scalar, lowers
 from torch_xlite.lowering.rules.indexing import (
     add_at,
     dim_bounds,
     flat_bounds,
+    from_front,
     gather_bounds,
+    outside,
     select_bounds,
     subscript,
 )
@@ -24,6 +27,17 @@ from torch_xlite.lowering.shapes import axis
 aten = torch.ops.aten
 
 _OLD_NAMES = {"add": "sum", "multiply": "prod"}
+
+
+def _padded(call: Padded) -> Array:
+    x, extent = call.arguments["x"], call.extents["x"]
+    index = from_front(
+        call.arguments["index"], extent.sizes[call.arguments["dim"]] if x.ndim else 1
+    )
+    return call.run(index=outside(index, call.extents["index"], x))
+
+
+_PADDING = Padding(_padded)
 
 
 def _combine(
@@ -46,7 +60,7 @@ def _combine(
     return x.at[places].max(values) if reduce == "amax" else x.at[places].min(values)
 
 
-@lowers(aten.scatter_reduce.two, bounds=gather_bounds)
+@lowers(aten.scatter_reduce.two, bounds=gather_bounds, padding=_PADDING)
 def scatter_reduce(
     x: Array, dim: int, index: Raw, source: Raw, reduce: str | None, *, include_self: bool = True
 ) -> Array:
@@ -71,17 +85,18 @@ def scatter_reduce(
     aten.scatter.reduce,
     aten.scatter.value_reduce,
     bounds=gather_bounds,
+    padding=_PADDING,
 )
 def scatter(x: Array, dim: int, index: Raw, source: Raw, *, reduce: str | None = None) -> Array:
     return scatter_reduce(x, dim, index, source, reduce and _OLD_NAMES[reduce])
 
 
-@lowers(aten.scatter_add, bounds=gather_bounds)
+@lowers(aten.scatter_add, bounds=gather_bounds, padding=_PADDING)
 def scatter_add(x: Array, dim: int, index: Raw, source: Raw) -> Array:
     return scatter_reduce(x, dim, index, source, "sum")
 
 
-@lowers(aten.index_reduce, bounds=select_bounds)
+@lowers(aten.index_reduce, bounds=select_bounds, padding=_PADDING)
 def index_reduce(
     x: Array, dim: int, index: Raw, source: Raw, reduce: str | None, *, include_self: bool = True
 ) -> Array:
@@ -91,7 +106,7 @@ def index_reduce(
     return _combine(jnp.atleast_1d(x), places, source, reduce, include_self).reshape(x.shape)
 
 
-@lowers(aten.index_add, bounds=select_bounds)
+@lowers(aten.index_add, bounds=select_bounds, padding=_PADDING)
 def index_add(x: Array, dim: int, index: Raw, source: Raw, *, alpha: Scalar = 1) -> Array:
     return index_reduce(x, dim, index, scaled(source, alpha), "sum")
 
@@ -104,8 +119,8 @@ def _fill_bounds(x: Any, dim: int, index: Any, _: Any) -> list[Bounds]:
     return dim_bounds(x, dim, index, negative=True)
 
 
-@lowers(aten.index_copy, bounds=_copy_bounds)
-@lowers(aten.index_fill.int_Scalar, bounds=_fill_bounds)
+@lowers(aten.index_copy, bounds=_copy_bounds, padding=_PADDING)
+@lowers(aten.index_fill.int_Scalar, bounds=_fill_bounds, padding=_PADDING)
 def index_copy(x: Array, dim: int, index: Raw, source: Raw) -> Array:
     source = convert(source, x.dtype)
     if index.size == 1 and x.size and source.ndim == x.ndim > 0:
@@ -114,7 +129,7 @@ def index_copy(x: Array, dim: int, index: Raw, source: Raw) -> Array:
     return index_reduce(x, dim, index, source, None)
 
 
-@lowers(aten.index_fill.int_Tensor, bounds=_fill_bounds)
+@lowers(aten.index_fill.int_Tensor, bounds=_fill_bounds, padding=_PADDING)
 def index_fill_from_tensor(x: Array, dim: int, index: Raw, value: Raw) -> Array:
     return index_copy(x, dim, index, convert_checked(value, x.dtype))
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from torch_xlite.lowering.candidates import step
 from torch_xlite.lowering.checks import Bounds
+from torch_xlite.lowering.padding import Padded, Padding, along
 from torch_xlite.lowering.promotion import Promote, is_inexact, widen
 from torch_xlite.lowering.registry import Raw, lowers
 from torch_xlite.lowering.shapes import axis
@@ -66,7 +67,7 @@ def _sort_on_host(x: Tensor, *, stable: bool | None, dim: int, descending: bool)
     return x.sort(stable=True, dim=dim, descending=descending)
 
 
-@lowers(aten.sort.stable, host=_sort_on_host)
+@lowers(aten.sort.stable, host=_sort_on_host, padding=along(True))
 def sort(
     x: Array, *, stable: bool | None, dim: int, descending: bool, out: Spec
 ) -> tuple[Array, Array]:
@@ -95,7 +96,7 @@ def first(rows: Array, k: int, largest: bool) -> Array:
     return lax.top_k(rows if largest else -rows, k)[1]
 
 
-@lowers(aten.topk, host=_topk_on_host)
+@lowers(aten.topk, host=_topk_on_host, padding=along(True))
 def topk(
     x: Array, k: int, dim: int, largest: bool, ordered: bool, *, out: Spec
 ) -> tuple[Array, Array]:
@@ -223,8 +224,17 @@ def bucketize(x: Array, boundaries: Array, *, out_int32: bool, right: bool) -> A
     return bisect(boundaries, x, right).reshape(x.shape)
 
 
+def _padded_members(call: Padded) -> Array:
+    call.refuse("members")
+    return call.run()
+
+
 @lowers(
-    aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar, aten.isin.Scalar_Tensor, promote=Promote.EXACT
+    aten.isin.Tensor_Tensor,
+    aten.isin.Tensor_Scalar,
+    aten.isin.Scalar_Tensor,
+    promote=Promote.EXACT,
+    padding=Padding(_padded_members, True),
 )
 def isin(x: Array, members: Array, *, assume_unique: bool, invert: bool) -> Array:
     members = members.ravel()
