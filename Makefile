@@ -3,11 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 RUN := $(VENV)/bin/python
-PORTABLE := XLITE_BACKEND=portable $(RUN) -m pytest -q -n auto tests/conformance/test_ops.py \
-	tests/test_random_computations.py tests/test_random_programs.py tests/test_rounding.py
+ANY_BACKEND := tests/conformance/test_ops.py tests/test_random_computations.py \
+	tests/test_random_programs.py tests/test_rounding.py
+PORTABLE := XLITE_BACKEND=portable $(RUN) -m pytest -q -n auto $(ANY_BACKEND)
 CSRC := $(wildcard csrc/*)
 
-.PHONY: build demo test test-portable test-slow test-sanitized conformance bench bench-jobs lint format clean
+.PHONY: build demo test test-portable test-slow test-sanitized conformance bench bench-jobs
+.PHONY: test-gpu-compile test-gpu bench-gpu lint format clean
 
 build: $(VENV)/.built
 
@@ -32,6 +34,23 @@ test-portable: build
 
 test-slow: build
 	$(RUN) -m pytest -q -m slow
+
+# JAX's CUDA plugin, apart from the environment, so that the other targets stay on the CPU.
+CUDA := build/cuda
+$(CUDA)/.installed: $(VENV)/.installed
+	$(RUN) -m pip install --quiet --no-compile --upgrade --target $(CUDA) \
+		"jax-cuda12-plugin[with-cuda]==$$($(RUN) -c 'import jaxlib; print(jaxlib.__version__)')"
+	touch $@
+
+test-gpu-compile: build $(CUDA)/.installed
+	PYTHONPATH=$(CUDA) JAX_PLATFORMS=cpu $(RUN) -m pytest -q -n auto tests/gpu/test_compile.py
+
+test-gpu: build $(CUDA)/.installed
+	PYTHONPATH=$(CUDA) JAX_PLATFORMS=cuda,cpu $(RUN) -m pytest -q tests/gpu/test_device.py $(ANY_BACKEND)
+
+# The peers need a build of torch for CUDA.
+bench-gpu: build $(CUDA)/.installed
+	PYTHONPATH=$(CUDA) JAX_PLATFORMS=cuda,cpu $(RUN) benchmarks/steps.py --peer-device cuda $(BENCH)
 
 # The core's tests, on a second build of the extension under ASan and UBSan.
 SANITIZED := build/sanitized

@@ -22,7 +22,15 @@ class Build(BuildExtension):
 
 
 setup(
-    install_requires=[f"torch=={TORCH}", f"jax{JAX}", f"jaxlib{JAX}", "numpy>=2", "scipy"],
+    install_requires=[
+        f"torch=={TORCH}",
+        f"jax{JAX}",
+        f"jaxlib{JAX}",
+        "numpy>=2",
+        "scipy",
+        "flatbuffers",
+    ],
+    extras_require={"cuda": [f"jax[cuda12]{JAX}"], "test": ["pytest", "expecttest"]},
     ext_modules=[
         CppExtension(
             "torch_xlite._C",

@@ -33,7 +33,7 @@ struct Op {
   py::object python;
   std::vector<Parameter> parameters;
   std::vector<std::optional<size_t>> aliases;  // The argument that a result is, if any.
-  bool transfers;
+  bool transfers, multiplies;
   std::optional<HostKernel> host;
 };
 
@@ -60,7 +60,7 @@ std::shared_ptr<Op> find_op(const c10::OperatorHandle& handle) {
   if (const auto found = cache.ops.find(handle); found != cache.ops.end()) return found->second;
   const CleanState clean;
   const auto python = callback("describe")(handle.schema().name(), handle.schema().overload_name());
-  auto op = std::make_shared<Op>(Op{cache.next_op++, python, {}, {}, false, {}});
+  auto op = std::make_shared<Op>(Op{cache.next_op++, python, {}, {}, false, false, {}});
   for (const auto parameter : python.attr("parameters")) {
     op->parameters.push_back(
         {parameter.attr("written").cast<bool>(), parameter.attr("run_time").cast<bool>(),
@@ -69,6 +69,7 @@ std::shared_ptr<Op> find_op(const c10::OperatorHandle& handle) {
   }
   op->aliases = python.attr("aliases").cast<decltype(op->aliases)>();
   op->transfers = python.attr("transfers").cast<bool>();
+  op->multiplies = python.attr("multiplies").cast<bool>();
   if (const py::object host = python.attr("host"); !host.is_none()) {
     op->host = {host.attr("function"),
                 {},
@@ -81,6 +82,16 @@ std::shared_ptr<Op> find_op(const c10::OperatorHandle& handle) {
   }
   if (python.attr("lasting").cast<bool>()) cache.ops.emplace(handle, op);
   return op;
+}
+
+// What stands for the op in a key.
+int64_t identity(const Op& op) {
+  if (!op.multiplies) return op.id;
+  const auto allowed = [](at::Float32Op kind) {
+    const auto precision = at::globalContext().float32Precision(at::Float32Backend::CUDA, kind);
+    return int64_t{precision == at::Float32Precision::TF32};
+  };
+  return op.id | allowed(at::Float32Op::MATMUL) << 62 | allowed(at::Float32Op::CONV) << 61;
 }
 
 std::shared_ptr<Plan> cached_plan(const Call& call) {
@@ -253,7 +264,7 @@ Results serve(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> argu
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   notice_backward();
   const auto op = find_op(handle);
-  Call call(op->id, op->parameters, arguments);
+  Call call(identity(*op), op->parameters, arguments);
   if (call.generator) check_generator(*call.generator, call.device);
   auto plan = cached_plan(call);
 
@@ -263,7 +274,8 @@ Results serve(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> argu
       if (schema.returns().empty()) call.bump_versions();
       return results;
     }
-    call = Call(op->id, op->parameters, arguments);  // The attempt may have resized a tensor.
+    // The attempt may have resized a tensor.
+    call = Call(identity(*op), op->parameters, arguments);
     plan = cached_plan(call);
   }
   if (!plan) plan = make_plan(*op, schema, call, arguments);

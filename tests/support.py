@@ -7,6 +7,7 @@ import sys
 import textwrap
 from unittest import mock
 
+import jax
 import pytest
 import torch
 from torch.testing._internal import common_utils
@@ -17,7 +18,7 @@ from torch_xlite import _C
 from torch_xlite.compiler import tiers
 from torch_xlite.compiler.ledger import Ledger
 from torch_xlite.graph.tape import tapes
-from torch_xlite.runtime import modes
+from torch_xlite.runtime import modes, observers
 
 _RUNS_NOW = Ledger.runs_now
 
@@ -100,6 +101,38 @@ def replayed():
 def deferred():
     """Record every op and compile every tape, as under strict() but with fallbacks."""
     return deciding(lambda: False, lambda: True)
+
+
+@contextlib.contextmanager
+def on_backend(backend):
+    """Serve both devices by this class of backend. Use no tensor that was made before."""
+
+    def switch(backends):
+        for index, each in enumerate(backends):
+            tapes[index].empty_cache()
+            tapes[index].store.move_to(each)
+        forget_programs()
+        _C.forget_tapes()
+
+    before = [tapes[index].backend for index in range(2)]
+    switch([backend(index, device) for index, device in enumerate(jax.devices())])
+    try:
+        yield
+    finally:
+        switch(before)
+
+
+def graphs_of(function):
+    """Call the function with no compile, and give the graph of each of its flushes."""
+    found = []
+    listener = mock.Mock(on_flush=lambda cause, graph, *_: found.append(graph))
+    with (
+        deciding(lambda: False, lambda: False),
+        mock.patch.object(observers, "listeners", [listener]),
+    ):
+        function()
+        torch.xlite.synchronize()
+    return list(dict.fromkeys(found))
 
 
 def instantiate(test_class, scope):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import warnings
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 import torch
 from jax._src import config as jax_config
-from jax._src import lib, mesh, xla_bridge
+from jax._src import hardware_utils, lib, mesh, xla_bridge
 from jaxlib import lapack, xla_client
 
 OLD_CHOLESKY = [torch.ops.aten.cholesky] if hasattr(torch.ops.aten, "cholesky") else []
@@ -30,6 +31,23 @@ def jax_has_started() -> bool:
 
 def configured_cpu_devices() -> int:
     return xla_bridge.num_cpu_devices.value
+
+
+def count_accelerators() -> int:
+    """The visible GPUs or TPUs, as their drivers tell without being started."""
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(OSError):
+        if (gpus := torch.cuda._device_count_nvml()) > 0:
+            return gpus
+    return hardware_utils.num_available_tpu_chips_and_device_id()[0]
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """Have libraries take the paths that read no values, as they do under `torch.export`."""
+    from torch._export.utils import _compiling_state_context
+
+    with _compiling_state_context():
+        yield
 
 
 _aval = functools.lru_cache(maxsize=4096)(jax.core.ShapedArray)

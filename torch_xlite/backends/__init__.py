@@ -14,9 +14,12 @@ import jax
 
 from torch_xlite import _compat
 from torch_xlite.backends.cpu.backend import CpuBackend
+from torch_xlite.backends.gpu.backend import GpuBackend
 from torch_xlite.backends.portable import Backend
 from torch_xlite.runtime import environment, modes
 from torch_xlite.runtime.process import process
+
+_BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "gpu": GpuBackend, "portable": Backend}
 
 host_kernel = CpuBackend.host_kernel
 """How an op runs at once, on a backend that `interprets`."""
@@ -25,27 +28,35 @@ host_kernel = CpuBackend.host_kernel
 def start(index: int) -> Backend:
     """The backend of a device: that of JAX's platform, unless `XLITE_BACKEND` names another."""
     process.refuse_bad_fork()
-    name = os.environ.get("XLITE_BACKEND") or ("cpu" if _has_only_cpus() else "portable")
-    if name not in ("cpu", "portable"):
-        raise ValueError(f"XLITE_BACKEND must be 'cpu' or 'portable', but is {name!r}")
-    known = {"all", *CpuBackend.switches()}
+    name = os.environ.get("XLITE_BACKEND") or _default_name()
+    if name not in _BACKENDS:
+        raise ValueError(f"XLITE_BACKEND must be 'cpu', 'gpu' or 'portable', but is {name!r}")
+    known = {"all"}.union(*(backend.switches() for backend in _BACKENDS.values()))
     if unknown := modes.disabled - known:
         raise ValueError(f"XLITE_DISABLE has {sorted(unknown)}, but takes only {sorted(known)}")
     process.has_device = True
-    return CpuBackend.of(index) if name == "cpu" else Backend(index, _local_devices()[index])
+    return (
+        CpuBackend.of(index) if name == "cpu" else _BACKENDS[name](index, _local_devices()[index])
+    )
 
 
 def device_count() -> int:
-    """The number of devices. JAX is started for this only if it could have an accelerator.
-
-    PyTorch asks at every backward pass.
-    """
-    if _compat.jax_has_started() or _has_plugins():
+    """The number of devices. PyTorch asks at every backward pass, so this never starts JAX."""
+    if _compat.jax_has_started():
         return len(_local_devices())
+    if (
+        _has_plugins()
+        and jax.config.values["jax_platforms"] != "cpu"
+        and (found := _accelerators())
+    ):
+        return found
     if (configured := _compat.configured_cpu_devices()) > 0:
         return configured
     flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     return int(flag[1]) if flag else 1
+
+
+_accelerators = functools.cache(_compat.count_accelerators)
 
 
 @functools.cache
@@ -53,8 +64,10 @@ def _has_plugins() -> bool:
     return any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 
 
-def _has_only_cpus() -> bool:
-    return not _has_plugins() or _local_devices()[0].platform == "cpu"
+def _default_name() -> str:
+    if not _has_plugins() or (device := _local_devices()[0]).platform == "cpu":
+        return "cpu"
+    return "gpu" if "cuda" in device.client.platform_version else "portable"
 
 
 def _local_devices() -> list[Any]:

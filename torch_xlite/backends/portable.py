@@ -26,15 +26,19 @@ DISABLED_PASSES = (
     "algsimp",  # It rewrites x / c, log(exp(x)), mask * nan and more into something else.
     "reshape-mover",  # Only `algsimp` cancels what it adds, so it can overflow the stack.
 )
-BARRIER_PASSES = ("cse_barrier_expander", "small-while-loop-hoisting")
-"""On the CPU, the first drops barriers before fusion, and so undoes `Rounding`. The second then
-crashes on one in a loop."""
+DROPS_BARRIERS, HOISTS_LOOPS = "cse_barrier_expander", "small-while-loop-hoisting"
+"""On the CPU, the first pass drops barriers before fusion, and so undoes `Rounding`. The second
+makes one kernel of a small loop, with an emitter that crashes on a barrier."""
 COMPILER_OPTIONS: dict[str, Any] = {
     # Or a bfloat16 result would skip its rounding.
     "xla_allow_excess_precision": False,
     # YNNPACK's max and min lose NaNs, so it gets only matrix products.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
+
+
+def options_without(*passes: str) -> dict[str, Any]:
+    return COMPILER_OPTIONS | {"xla_disable_hlo_passes": ",".join((*DISABLED_PASSES, *passes))}
 
 
 class Lowering(NamedTuple):
@@ -75,6 +79,9 @@ class Backend:
 
     patterns = rewrites.patterns
     kernels = Kernels()
+    rounding: Callable[[], Rounding] = Rounding
+    copies_uploads = False
+    """Whether `put` is done with the host's memory once its array is ready."""
     interprets = False
     """Whether it has a first tier, with `to_host`, `from_host` and `interpret`."""
     pads = True
@@ -102,7 +109,11 @@ class Backend:
     def capacity(self) -> int:
         """The bytes of memory that the device has."""
         host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return (self.device.memory_stats() or {}).get("bytes_limit", host)
+        return self.memory_stats().get("bytes_limit", host)
+
+    def memory_stats(self) -> dict[str, int]:
+        """Those of XLA's allocator, which may have none."""
+        return self.device.memory_stats() or {}
 
     def has_spare_core(self) -> bool:
         """Whether a compile can run beside the first tier without slowing it."""
@@ -117,6 +128,8 @@ class Backend:
 
     def get(self, array: Array) -> np.ndarray:
         """The array's values, read-only. They may be a view of XLA's buffer."""
+        if self.copies_uploads:  # An array would keep the host's copy for as long as it lives.
+            array = jax.make_array_from_single_device_arrays(array.shape, self.sharding, [array])
         return _unguarded(np.asarray, array, None, "C")
 
     def to_jax(self, array: Array) -> Array:
@@ -152,12 +165,19 @@ class Backend:
         """What XLA is to compile. The first `donated` arguments give their buffers to outputs."""
 
         def function(*arrays: Array) -> list[Array]:
-            return Rounding().run(traced, *arrays)
+            return self.rounding().run(traced, *arrays)
 
-        jitted = jax.jit(function, donate_argnums=range(donated), keep_unused=True)
-        passes = DISABLED_PASSES + BARRIER_PASSES * (self.device.platform == "cpu")
-        options = COMPILER_OPTIONS | {"xla_disable_hlo_passes": ",".join(passes)}
-        return Lowering(jitted.lower(*traced.in_avals), options)
+        jitted = jax.jit(
+            function, donate_argnums=range(donated), keep_unused=True, out_shardings=self.sharding
+        )
+        specs = (
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.sharding) for x in traced.in_avals
+        )
+        return Lowering(jitted.lower(*specs), self.options(program))
+
+    def options(self, program: Program) -> dict[str, Any]:
+        """For the compiler."""
+        return options_without(*(DROPS_BARRIERS, HOISTS_LOOPS) * (self.device.platform == "cpu"))
 
     def execute(self, program: Program, arguments: list[Array], dead: list[Array]) -> Outcome:
         """Run a compiled program to its end. `dead` holds the last references to its arrays."""

@@ -36,6 +36,8 @@ class Program:
     """What its backend must know to give it those."""
     recycles: bool = False
     """Whether some of those may be the buffers of deleted tensors."""
+    deterministic: bool = False
+    """Whether one of its ops was called in PyTorch's deterministic mode."""
     library_calls: Counter[str] = dataclasses.field(default_factory=Counter)
     better: "Program | None" = None
     """For one in blocks: the same as a whole, once that has paid. `strict()` never takes it."""

@@ -47,17 +47,16 @@ class Rounding:
             return _CONTROL_FLOW[node.name](self.run, node.eqn.params, node.arrays)
         if node.name == "mul" and node.outputs[0].aval.dtype.kind == "c":
             return [self._complex_product(*node.arrays)]
-        return list(map(self._rounded, form(node))) if node.name in _PRODUCTS else form(node)
+        return list(map(self.hidden, form(node))) if node.name in _PRODUCTS else form(node)
 
-    def _rounded(self, x: Array) -> Array:
+    def hidden(self, x: Array) -> Array:
+        """The same value, of which the compiler knows nothing. A product is rounded."""
         zero = self._zeros.get(x.dtype.name)
         return x if zero is None else lax.add(x, zero)
 
     def _complex_product(self, x: Array, y: Array) -> Array:
         (a, b), (c, d) = ((lax.real(z), lax.imag(z)) for z in (x, y))
-        ac, bd, ad, bc = (
-            self._rounded(lax.mul(*pair)) for pair in ((a, c), (b, d), (a, d), (b, c))
-        )
+        ac, bd, ad, bc = (self.hidden(lax.mul(*pair)) for pair in ((a, c), (b, d), (a, d), (b, c)))
         return lax.complex(ac - bd, ad + bc)
 
 

@@ -81,7 +81,15 @@ def compiled_length(tokens: Sequence[Hashable]) -> int:
 
 def split(graph: Graph, folded: bool = True) -> list[Block]:
     """The graph's blocks, which may be just one. Unless `folded`, they are as long as can be."""
-    steps, ends = _plan(graph, folded)
+    return _blocks(graph, *_plan(graph, folded))
+
+
+def single_ops(graph: Graph) -> list[Block]:
+    steps, _ = _plan(graph, folded=False)
+    return _blocks(graph, steps, range(len(steps) + 1))
+
+
+def _blocks(graph: Graph, steps: list[Step], ends: Sequence[int]) -> list[Block]:
     last_use = _last_uses(steps)
     stored, blocks = list(graph.stored), list[Block]()
     for start, end in itertools.pairwise(ends):

@@ -41,6 +41,7 @@ def lower(graph: Graph, backend: Backend) -> tuple[Program, Lowering]:
     inputs = tuple(dict.fromkeys([*donors.values(), *stored]))
     outputs = tuple(dict.fromkeys([*donors, *results]))
     program = Program(inputs, outputs, tuple(results[slot] for slot in outputs))
+    program.deterministic = any(signature.deterministic for signature in graph.signatures)
 
     def function(*arguments: Array) -> list[Array]:
         storages, words = dict(zip(inputs, arguments)), arguments[len(inputs) :]

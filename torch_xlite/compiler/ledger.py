@@ -12,6 +12,7 @@ every time.
 import dataclasses
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -121,6 +122,26 @@ class Ledger:
             return True
         self._settle(-loss)
         return False
+
+    def pays_more_than_ops(self, graph: Graph, backend: Backend) -> bool:
+        """On a backend with no first tier, whether to compile a graph, or else each of its ops.
+
+        Each compile of a graph counts towards the programs of its ops. So ops that keep coming in
+        other company end up with their own.
+        """
+        if _is_tier_fixed() or len(graph.signatures) == 1:
+            return True
+        own, uses = self._account(hash(graph)), Counter(graph.signatures)
+        own.rent += costs.FLUSH * len(graph.signatures) + costs.saving(*costs.written(graph))
+        price = sum(map(costs.price_of_graph, tiers.missing(graph, backend)))
+        accounts = [self._account(signature.digest) for signature in uses]
+        if price > own.rent + sum(max(0, costs.price(1) - each.rent) for each in accounts):
+            for account in accounts:
+                account.rent = costs.price(1)
+            return False
+        for account, count in zip(accounts, uses.values()):
+            account.rent += price * count / len(graph.signatures)
+        return True
 
     def note_hit(self, graph: Graph, program: Program) -> None:
         """A tape has found its program."""

@@ -20,6 +20,11 @@ def compiled(graph: Graph, backend: Backend) -> Program:
     return program
 
 
+def op_by_op(graph: Graph, backend: Backend) -> Program:
+    """A row of programs of one op, which other graphs share. It is not cached as the graph's."""
+    return _in_blocks(graph, blocks.single_ops(graph), backend)
+
+
 def unfolded(graph: Graph, backend: Backend) -> Program:
     """A faster program for a graph that has one in blocks. That one keeps it, as its `better`."""
     program, parts = compiled(graph, backend), blocks.split(graph, folded=False)

@@ -17,6 +17,7 @@ from torch_xlite.device.devices import (
     synchronize,
 )
 from torch_xlite.device.exchange import from_jax, to_jax
+from torch_xlite.device.export import export
 from torch_xlite.device.jax_calls import call_jax
 from torch_xlite.device.memory import (
     empty_cache,
@@ -76,6 +77,7 @@ __all__ = [
     "device_of",
     "empty_cache",
     "explain",
+    "export",
     "from_jax",
     "get_amp_supported_dtype",
     "get_device_name",

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from torch_xlite.device.devices import DeviceLike, index_of
+from torch_xlite.graph.tape import tapes
 
 empty_cache = torch.accelerator.empty_cache
 
@@ -24,9 +25,21 @@ def max_memory_allocated(device: DeviceLike = None) -> int:
     return torch.accelerator.max_memory_allocated(index_of(device))
 
 
-# xlite keeps no pool of its own.
-memory_reserved = memory_allocated
-max_memory_reserved = max_memory_allocated
+def memory_reserved(device: DeviceLike = None) -> int:
+    """The bytes that XLA's allocator holds, or if that keeps no count, `memory_allocated`."""
+    return _of_allocator(device, "pool_bytes", "bytes_in_use") or memory_allocated(device)
+
+
+def max_memory_reserved(device: DeviceLike = None) -> int:
+    """The same at its peak. XLA's allocator cannot reset that."""
+    return _of_allocator(device, "peak_pool_bytes", "peak_bytes_in_use") or max_memory_allocated(
+        device
+    )
+
+
+def _of_allocator(device: DeviceLike, *names: str) -> int:
+    stats = tapes[index].backend.memory_stats() if (index := index_of(device)) in tapes else {}
+    return max(stats.get(name, 0) for name in names)
 
 
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
@@ -40,5 +53,6 @@ def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
 
 
 def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
-    """The bytes that xlite's tensors leave free, and the bytes that the device has."""
-    return torch.accelerator.get_memory_info(index_of(device))
+    """The bytes that are free, and the bytes that the device has."""
+    free, total = torch.accelerator.get_memory_info(index_of(device))
+    return min(free, total - _of_allocator(device, "bytes_in_use")), total

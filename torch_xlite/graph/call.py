@@ -53,6 +53,8 @@ class Planner(abc.ABC):
     """How the first tier runs the op, if it can."""
     transfers = False
     """Whether the op can move values to the host, or between devices."""
+    multiplies = False
+    """Whether its plan may depend on the flags for the precision of products."""
 
     def __init__(self, op: OpOverload) -> None:
         self.op = op

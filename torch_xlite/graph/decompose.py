@@ -102,7 +102,7 @@ def _run_now(op: OpOverload, run: Callable[..., tuple[Any, ...]], arguments: Any
     return deliver(op, arguments, run(arguments))
 
 
-def _place(tensor: torch.Tensor) -> Place:
+def place_of(tensor: torch.Tensor) -> Place:
     whole = tensor if Layout.of(tensor).whole else tensor.clone()
     return Place(_C.slot(whole), Layout.of(whole))
 
@@ -112,7 +112,7 @@ def _expand(draft: Draft, run: Callable[..., tuple[Any, ...]]) -> Expansion:
 
     def on_fresh_tensors() -> tuple[Any, Any]:
         fresh = map_tensors(torch.empty_like, unwrapped(draft.call.arguments))
-        return map_tensors(_place, fresh), map_tensors(_place, run(fresh))
+        return map_tensors(place_of, fresh), map_tensors(place_of, run(fresh))
 
     capture, (inputs, results) = draft.call.tape.captured(on_fresh_tensors)
     outputs = [_matched(*pair) for pair in zip(draft.outs, results, strict=True)]

@@ -19,7 +19,7 @@ from torch_xlite.graph.probe import probe
 from torch_xlite.graph.signatures import Draft, operands_of
 from torch_xlite.ir.calls import deliver, dense, map_tensors, on_device, resize_like, tensors
 from torch_xlite.ir.signature import Unread
-from torch_xlite.lowering import registry, rules, schemas  # noqa: F401  Registers the rules.
+from torch_xlite.lowering import precision, registry, rules, schemas  # noqa: F401  Registers the rules.
 from torch_xlite.lowering.promotion import Promote, common_dtype
 from torch_xlite.lowering.registry import Applied, Role, Rule
 from torch_xlite.lowering.schemas import OpOverload
@@ -47,6 +47,7 @@ class Op(Planner):
         self.parameters = [self._encoding(i, a) for i, a in enumerate(op._schema.arguments)]
         # A user's op can be deleted, and another defined under its name.
         self.lasting = op.namespace == "aten" or self.rule is not None
+        self.multiplies = self.rule is None or self.rule.products is not None
         self.transfers = op in (aten._local_scalar_dense.default, aten.copy_.default)
         self.host = HostKernel() if self.transfers else self._host_kernel()
 
@@ -108,7 +109,9 @@ class Op(Planner):
             if parameter.name
         ]
         bounds = tuple(rule.bounds(*given)) if rule.bounds else ()
-        apply = Applied(rule, self.taken, common, draft.outs)
+        apply = Applied(
+            rule, self.taken, common, draft.outs, rule.products and precision.allowed(rule.products)
+        )
         of_element = (lambda _: (str(common), apply)) if rule.by_element else None
         return draft.plan(
             draft.description(common), lambda: apply, bounds, rule.asks_for("rng"), of_element

@@ -135,8 +135,8 @@ class Executor:
         if program is None and store.restore_dtypes(run.graph, run.slots):
             run = Run(*parts)
             program = programs.get(backend, run.graph)
-        forced = modes.strict or pending.taken < self.strict_until or not backend.interprets
-        if program is None and forced and self._pad(run):
+        forced = modes.strict or pending.taken < self.strict_until
+        if program is None and (forced or not backend.interprets) and self._pad(run):
             program = programs.get(backend, run.graph)
         free = self.compiles and not (forced or op_by_op)
         if program is not None:
@@ -148,7 +148,7 @@ class Executor:
                 self._compile(run, tiers.unfolded)
             else:
                 self._launch(run, better or program, cause, awaited)
-        elif get := tiers.compiled if forced else free and self._buy(run.graph):
+        elif get := tiers.compiled if forced else self._buy(run.graph, free):
             self._compile(run, get)
         else:
             with observers.span("interpret"):
@@ -157,9 +157,14 @@ class Executor:
             for listener in observers.listeners:
                 listener.on_flush(cause, run.graph, backend, Way.INTERPRETED, 0.0)
 
-    def _buy(self, graph: Graph) -> Compile | None:
+    def _buy(self, graph: Graph, free: bool) -> Compile | None:
         """How to get a program for a graph that has none, unless it is to run op by op."""
         backend = self.store.backend
+        if not backend.interprets:
+            whole = self.ledger.pays_more_than_ops(graph, backend)
+            return tiers.compiled if whole else tiers.op_by_op
+        if not free:
+            return None
         if (graph, backend) not in self.background.orders:
             if not self.ledger.pays(graph, backend):
                 return None
@@ -190,6 +195,8 @@ class Executor:
             program = get(run.graph, backend)
             loaded = counts.compiles == before[0] and counts.disk_cache_hits > before[1]
             run.way = Way.LOADED if loaded else Way.COMPILED
+            if get is tiers.op_by_op:
+                run.way, counts.interpreted = Way.INTERPRETED, counts.interpreted + 1
             return program
 
         backend, self._compiling = self.store.backend, run

@@ -34,6 +34,7 @@ from torch_xlite.graph.executor import Executor, Steps
 from torch_xlite.graph.pending import slots_of
 from torch_xlite.ir.layout import read_host
 from torch_xlite.ir.signature import Entry, Number, Signature
+from torch_xlite.lowering.checks import Bounds
 from torch_xlite.runtime import interruptions, modes
 from torch_xlite.runtime.process import process
 
@@ -95,24 +96,26 @@ class Tape:
         """Append an op that has indices. Those that the host knows are checked now."""
         signature, slots, words, _ = entry
         with self.lock:
-            for bounds in signature.bounds:
-                if isinstance(bounds.indices, Number):
-                    continue
-                slot = slots[bounds.indices.position]
-                if slot in self.store.hosts and self.capture is None:
-                    interruptions.held(functools.partial(self.store.to_arrays, [slot]))
-                if (known := self.store.indices.get(slot)) is None:
-                    continue
-                layout, word = bounds.indices.layout, bounds.indices.word
-                same_type = known.values.dtype == layout.spec.dtype
-                if layout.neg or (
-                    same_type and bounds.low <= known.low <= known.high < bounds.high
-                ):
-                    continue
-                if not self.pending.mutates(slot) and self.store.indices.get(slot) is known:
-                    offset = 0 if word is None else memoryview(words).cast("q")[word]
-                    bounds.check(read_host(known.values, layout, offset))
-        self.record(entry)
+            verified = [self._verify(bounds, slots, words) for bounds in signature.bounds]
+        self.record((signature.unchecked, *entry[1:]) if all(verified) else entry)
+
+    def _verify(self, bounds: Bounds, slots: tuple[int, ...], words: bytes) -> bool:
+        """Whether the host knows the indices. Then it raises if they are out of range."""
+        if isinstance(bounds.indices, Number) or self.capture is not None:
+            return False
+        slot, layout, word = slots[bounds.indices.position], *bounds.indices[1:3]
+        if slot in self.store.hosts:
+            interruptions.held(functools.partial(self.store.to_arrays, [slot]))
+        known = self.store.indices.get(slot)
+        if known is None or layout.neg or self.pending.mutates(slot):
+            return False
+        if self.store.indices.get(slot) is not known:  # A signal's handler has run a program.
+            return False
+        same_type = known.values.dtype == layout.spec.dtype
+        if not (same_type and bounds.low <= known.low <= known.high < bounds.high):
+            offset = 0 if word is None else memoryview(words).cast("q")[word]
+            bounds.check(read_host(known.values, layout, offset))
+        return True
 
     def flush(self, cause: str) -> None:
         """Start the pending ops once the program before has ended. `explain()` shows the cause."""
@@ -123,6 +126,8 @@ class Tape:
         """Run the pending ops and wait for them."""
         self.ledger.cut("the host waits for the device")
         self._drive(self._flush("the host waits for the device", awaited=True))
+        if self.backend.copies_uploads:  # Pinned memory may be written again after this.
+            self._drive(self._await_uploads())
 
     def note_read(self) -> None:
         """The host reads a slot that is off the tape."""
@@ -260,6 +265,13 @@ class Tape:
         with self.lock:
             return interruptions.held(call)
 
+    def resume(self, capture: Capture) -> None:
+        """Have what was set aside run after all."""
+        for slot, host in capture.constants.items():
+            self.try_upload(slot, host)
+        with self.lock:
+            self.entries += capture.entries
+
     def close(self, finish: bool) -> list[Exception]:
         """End the work of its thread, and give the errors that nobody has had.
 
@@ -289,6 +301,11 @@ class Tape:
     def _flush(self, cause: str, awaited: bool) -> Steps[None]:
         yield from self.executor.flush(cause, awaited)
         yield from self._report()
+
+    def _await_uploads(self) -> Steps[None]:
+        while run := self.executor.in_flight:
+            yield from self.executor.settle(run)
+        jax.block_until_ready(list(self.store.arrays.values()))
 
     def _collect(self) -> Steps[None]:
         while run := self.executor.in_flight:

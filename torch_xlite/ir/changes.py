@@ -45,7 +45,11 @@ def _call_change(old: Signature, new: Signature) -> str:
     for declared, before, now in zip(new.op._schema.arguments, old.call, new.call):
         if change := _change(f"`{declared.name}`", before, now):
             return change
-    return _change("the result", old.destinations, new.destinations) or "the function is a new one"
+    return _change("the result", old.destinations, new.destinations) or (
+        "its indices are checked elsewhere"
+        if old.verified != new.verified
+        else "a flag or the function is new"
+    )
 
 
 def _change(what: str, old: Any, new: Any) -> str | None:

@@ -216,7 +216,7 @@ class _Frame:
             trees.map_only(Operand, result, signature.destinations),
             self.entry,
             signature.rule,
-            tuple(each._replace(indices=load(each.indices)) for each in signature.bounds),
+            tuple(each._replace(indices=load(each.indices)) for each in signature.checks),
             tuple(words[-2:]) if signature.random else None,
             words,
         )

@@ -56,7 +56,9 @@ def kind(signature: Signature) -> int:
     operands = *signature.read, *signature.written
     parts = signature.rule.entries if isinstance(signature.rule, Expansion) else ()
     inner = tuple(kind(entry[0]) for entry in parts)
-    return hash((signature.op, tuple((o.dtype, o.ndim) for o in operands), inner))
+    return hash(
+        (signature.op, tuple((o.dtype, o.ndim) for o in operands), inner, signature.verified)
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -97,7 +99,7 @@ class _Padder:
             every[position] = operand._replace(layout=layout, sizes=first)
             if first is not None and self.sizes[-1] is None:
                 growing.append((every[position], operand.layout.nbytes))
-        bounds = [self._bounds(each, words) for each in signature.bounds]
+        bounds = [self._bounds(each, words) for each in signature.checks]
         if all(operand.sizes is None for operand in every.values()):
             if isinstance(signature.rule, Expansion):
                 self._expansion(signature.rule, words)  # For the count of its sizes.

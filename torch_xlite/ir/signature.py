@@ -12,6 +12,7 @@ import torch
 
 from torch_xlite.ir import trees
 from torch_xlite.ir.layout import Layout
+from torch_xlite.lowering import precision
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.runtime.dtypes import array_dtype
 
@@ -73,7 +74,8 @@ class Number(NamedTuple):
 def flags() -> tuple[Any, ...]:
     """The settings of PyTorch's that change what one of its kernels does."""
     mkldnn: Any = torch.backends.mkldnn
-    precisions = mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision
+    precisions = [mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision]
+    precisions += precision.allowed("matmul"), precision.allowed("conv")
     return torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), *precisions
 
 
@@ -103,6 +105,8 @@ class Signature:
     as text, and that rule, which takes lists of one."""
     flags: tuple[Any, ...] = dataclasses.field(default_factory=flags)
     """As they were at the call."""
+    verified: bool = False
+    """Whether the host has found the indices within `bounds`, so that a program need not."""
 
     def __post_init__(self) -> None:
         self.read = tuple(trees.leaves(self.arguments, Operand))
@@ -123,6 +127,20 @@ class Signature:
             for index, (declared, value) in enumerate(zip(self.op._schema.arguments, self.call))
             if "Tensor" in str(declared.type) and isinstance(value, Number | int | float | complex)
         )
+
+    @functools.cached_property
+    def unchecked(self) -> "Signature":
+        """For a call whose indices are verified. Nothing then waits for its program's verdict."""
+        described = f"{self.description} verified"
+        return interned(dataclasses.replace(self, description=described, verified=True))
+
+    @property
+    def checks(self) -> tuple[Bounds, ...]:
+        return () if self.verified else self.bounds
+
+    @property
+    def deterministic(self) -> bool:
+        return self.flags[1]
 
     @functools.cached_property
     def digest(self) -> bytes:

@@ -34,7 +34,7 @@ import numpy as np
 import torch
 from jax import Array
 
-from torch_xlite.lowering import candidates, schemas
+from torch_xlite.lowering import candidates, precision, schemas
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.lowering.padding import Extent, Padded, Padding, elementwise
 from torch_xlite.lowering.promotion import Promote, convert, opmath, widen
@@ -100,6 +100,8 @@ class Rule:
     """Whether it treats each place in its lists by itself, and makes no check."""
     when: Callable[..., bool] | None = None
     """Takes the op's inputs as torch tensors. If false, the op is treated as having no rule."""
+    products: precision.Products | None = None
+    """Which of PyTorch's flags may lower the precision of its products."""
     padding: Padding | None = None
     """How it runs on padded arrays. One that PyTorch tags as pointwise need not say."""
 
@@ -201,9 +203,12 @@ class Applied:
     parameters: Sequence[Parameter]
     common: np.dtype | None
     outs: tuple[Any, ...]
+    allowed: str | None = None
+    """The precision that its products were allowed at the call."""
 
     def __call__(self, *rest: Any) -> tuple[Any, ...]:
-        return self.rule.apply(self.parameters, self.common, self.outs, *rest)
+        with jax.default_matmul_precision(precision.of_products(self.allowed or "ieee")):
+            return self.rule.apply(self.parameters, self.common, self.outs, *rest)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,6 @@ from jax import Array
 from jax.extend import core
 
 from torch_xlite import _compat
-from torch_xlite.backends import portable
 from torch_xlite.backends.cpu import denormals, host_kernels, host_memory, interpreter, library
 from torch_xlite.backends.cpu.buffers import MIN_CHECKED, Buffers, Pool
 from torch_xlite.backends.cpu.kernels import kernels
@@ -92,9 +91,7 @@ class CpuBackend(Backend):
         given = [*range(donated), *range(count, len(arguments))]
         final = jax.jit(function, donate_argnums=given, keep_unused=True).trace(*arguments)
         program.library_calls = library.calls_in(final.jaxpr.jaxpr)
-        passes = ",".join(portable.DISABLED_PASSES + restated.disabled_passes)
-        options = portable.COMPILER_OPTIONS | restated.options | {"xla_disable_hlo_passes": passes}
-        return Lowering(final.lower(), options)
+        return Lowering(final.lower(), restated.options)
 
     def execute(self, program: Program, arguments: list[Array], dead: list[Array]) -> Outcome:
         buffers = program.buffers

@@ -26,14 +26,13 @@ from torch_xlite.backends.cpu import (
     updates,
     vectors,
 )
+from torch_xlite.backends.portable import DROPS_BARRIERS, HOISTS_LOOPS, options_without
 from torch_xlite.backends.rounding import Rounding
 from torch_xlite.ir.primitives import Node, Value, emit, flatten, uses
 from torch_xlite.runtime import modes
 
-DISABLED_PASSES = (
-    "cse_barrier_expander",  # It drops the barriers that keep a value from being recomputed.
-    "tree_reduction_rewriter",  # `reductions` does its job, in kernels that fuse and vectorize.
-)
+SPLITS_REDUCTIONS = "tree_reduction_rewriter"
+"""`reductions` does this pass's job, in kernels that fuse and vectorize."""
 MAX_BREADTH_FIRST_BYTES = 1 << 27
 """Small kernels keep the threads busy only if branches run side by side. But that starts each
 operation as early as it can, the cast of every weight for one, and so takes more memory."""
@@ -52,7 +51,6 @@ class Restated(NamedTuple):
     """The sizes of the spare buffers that it could use."""
     options: dict[str, Any]
     """For the compiler."""
-    disabled_passes: tuple[str, ...]
 
 
 def restate(program: core.ClosedJaxpr) -> Restated:
@@ -71,20 +69,19 @@ def restate(program: core.ClosedJaxpr) -> Restated:
         emit(flat, arguments, stored_if_kept)
         return [_result(value) for value in results]
 
-    # XLA makes one kernel of a small loop, with an emitter that crashes on a barrier.
     bodies = (body for node in nodes for body in core.jaxprs_in_params(node.eqn.params))
     guarded = any(uses(body, ("optimization_barrier",)) for body in bodies)
-    disabled = DISABLED_PASSES + ("small-while-loop-hoisting",) * guarded
     stored = spares.stored_values(nodes, kept)
     large = sum(value.nbytes for value in stored) > MAX_BREADTH_FIRST_BYTES
     options = {
+        **options_without(DROPS_BARRIERS, SPLITS_REDUCTIONS, *[HOISTS_LOOPS] * guarded),
         "xla_cpu_scheduler_type": _DEPTH_FIRST if large else _BREADTH_FIRST,
         "xla_cpu_ftz": False,
         # Where the processor has it. XLA's arctangent is wrong at that width.
         "xla_cpu_prefer_vector_width": 256 if uses(program.jaxpr, ("atan", "atan2")) else 512,
         **(_compat.OLD_EMITTER if fusion.is_uneven(nodes) else {}),
     }
-    return Restated(run, spares.sizes(nodes, results, stored), options, disabled)
+    return Restated(run, spares.sizes(nodes, results, stored), options)
 
 
 def _result(value: Value) -> Array:

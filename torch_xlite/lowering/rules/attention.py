@@ -1,9 +1,12 @@
 """Scaled dot-product attention, for the calls that the CPU gives to its own fused kernel."""
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -19,6 +22,9 @@ aten = torch.ops.aten
 # A causal call skips the keys that a block of queries cannot see. Each block adds compile time.
 MAX_BLOCKS = 4
 MIN_BLOCK = 128
+# With more scores than this, the queries go through a loop, at least this many at a time.
+MAX_SCORES = 1 << 24
+MIN_LOOPED = 64
 
 
 def _infer(op: Any, *args: Any, attn_mask: torch.Tensor | None, scale: float | None) -> Any:
@@ -41,7 +47,12 @@ def _padded(call: Padded) -> Any:
     return call.run(**changes)
 
 
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu, infer=_infer, padding=Padding(_padded))
+@lowers(
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    infer=_infer,
+    products="matmul",
+    padding=Padding(_padded),
+)
 def attention(
     q: Array,
     k: Array,
@@ -54,21 +65,23 @@ def attention(
 ) -> tuple[Array, Array]:
     scale = _scale(q, scale)
     k, v = _ungrouped(k, q), _ungrouped(v, q)
-    outputs, totals = [], []
-    for rows, columns in _blocks(q, k, causal):
-        scores = _masked(_dot(q[rows], k[columns], 3, 3) * scale, attn_mask, causal, rows, columns)
+
+    def attend(block: Block) -> tuple[list[Array], list[Array]]:
+        scores = block.scores(q, k, scale, attn_mask, causal)
         peak = jnp.max(scores, -1, keepdims=True)
         peak = jnp.where(peak == -jnp.inf, 0, peak)
         weights = jnp.exp(scores - peak)
         total = _total(weights)
-        outputs.append(_dot(weights, v[columns], 3, 2) / total)
-        totals.append((peak + jnp.log(total))[..., 0])
-    return jnp.concatenate(outputs, 2), jnp.concatenate(totals, 2)
+        return [_dot(weights, block.keys(v), 3, 2) / total, (peak + jnp.log(total))[..., 0]], []
+
+    output, log_total = _in_blocks(attend, q, k, causal)
+    return output, log_total
 
 
 @lowers(
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
     infer=by_meta,
+    products="matmul",
     padding=Padding(_padded),
 )
 def attention_backward(
@@ -86,49 +99,97 @@ def attention_backward(
 ) -> tuple[Array, Array, Array]:
     scale, heads = _scale(q, scale), k.shape[1]
     k, v = _ungrouped(k, q), _ungrouped(v, q)
-    grad_q, grad_k, grad_v = [], [], []
-    for rows, columns in _blocks(q, k, causal):
-        scores = _masked(_dot(q[rows], k[columns], 3, 3) * scale, attn_mask, causal, rows, columns)
-        weights = jnp.exp(scores - log_total[rows][..., None])
-        grad_weights = _dot(grad[rows], v[columns], 3, 3)
+
+    def pull_back(block: Block) -> tuple[list[Array], list[Array]]:
+        scores = block.scores(q, k, scale, attn_mask, causal)
+        weights = jnp.exp(scores - block.queries(log_total)[..., None])
         # The output and `log_total` are rounded, and would not cancel where a key has all weight.
-        weights /= _total(weights)
+        weights = block.once(weights / _total(weights))
+        grad_weights = _dot(block.queries(grad), block.keys(v), 3, 3)
         grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdims=True))
-        grad_q.append(_dot(grad_scores, k[columns], 3, 2) * scale)
-        grad_k.append(_dot(grad_scores, q[rows], 2, 2) * scale)
-        grad_v.append(_dot(weights, grad[rows], 2, 2))
+        grad_k = _dot(grad_scores, block.queries(q), 2, 2) * scale
+        grad_v = _dot(weights, block.queries(grad), 2, 2)
+        return [_dot(grad_scores, block.keys(k), 3, 2) * scale], [grad_k, grad_v]
 
-    def gathered(parts: list[Array]) -> Array:
-        padded = [jnp.pad(x, [(0, 0), (0, 0), (0, k.shape[2] - x.shape[2]), (0, 0)]) for x in parts]
-        total = sum(padded[1:], padded[0])
-        return (
-            total if heads == k.shape[1] else total.reshape(len(k), heads, -1, *k.shape[2:]).sum(2)
-        )
+    def grouped(x: Array) -> Array:
+        return x if heads == k.shape[1] else x.reshape(len(k), heads, -1, *k.shape[2:]).sum(2)
 
-    return jnp.concatenate(grad_q, 2), gathered(grad_k), gathered(grad_v)
+    grad_q, grad_k, grad_v = _in_blocks(pull_back, q, k, causal)
+    return grad_q, grouped(grad_k), grouped(grad_v)
 
 
-Block = tuple[slice, slice, slice]
+class Block(NamedTuple):
+    """Some queries, and the first keys, among which are all that those can see."""
+
+    start: Any
+    size: int
+    reach: int
+    repeated: Any = None
+    """How many of its first queries the block before has had too."""
+
+    def queries(self, x: Array, axis: int = 2) -> Array:
+        if isinstance(self.start, int):
+            return lax.slice_in_dim(x, self.start, self.start + self.size, axis=axis)
+        return lax.dynamic_slice_in_dim(x, self.start, self.size, axis)
+
+    def keys(self, x: Array, axis: int = 2) -> Array:
+        return lax.slice_in_dim(x, 0, self.reach, axis=axis)
+
+    def once(self, weights: Array) -> Array:
+        if self.repeated is None:
+            return weights
+        return jnp.where(jnp.arange(self.size)[:, None] < self.repeated, 0, weights)
+
+    def scores(self, q: Array, k: Array, scale: float, bias: Array | None, causal: bool) -> Array:
+        scores = _dot(self.queries(q), self.keys(k), 3, 3) * scale
+        if bias is not None:
+            bias = self.queries(bias, bias.ndim - 2) if bias.shape[-2] > 1 else bias
+            scores += widen(self.keys(bias, bias.ndim - 1) if bias.shape[-1] > 1 else bias)
+        if causal:
+            query, key = (lax.broadcasted_iota(np.int32, scores.shape, axis) for axis in (2, 3))
+            scores = jnp.where(key <= query + self.start, scores, -jnp.inf)
+        return scores
 
 
-def _blocks(q: Array, k: Array, causal: bool) -> Iterator[tuple[Block, Block]]:
-    """Indices of a block of queries, and of the keys that it can see."""
-    length = q.shape[2]
+Work = Callable[[Block], tuple[list[Array], list[Array]]]
+"""Gives arrays with a row for each of the block's queries, and others with one for each key."""
+
+
+def _in_blocks(work: Work, q: Array, k: Array, causal: bool) -> list[Array]:
+    """The first of the arrays joined, and the others added up."""
+    length, keys = q.shape[2], k.shape[2]
+    size = max(MIN_LOOPED, MAX_SCORES // max(1, q.shape[0] * q.shape[1] * keys))
+    if size < length:
+        return _in_a_loop(work, length, keys, -(-length // -(-length // size)))
     count = max(1, min(MAX_BLOCKS, length // MIN_BLOCK)) if causal else 1
-    size = -(-length // count)
-    for start in range(0, length, size):
-        end = min(start + size, length)
-        yield np.s_[:, :, start:end], np.s_[:, :, 0 : min(end, k.shape[2]) if causal else None]
+    ends = [*range(0, length, -(-length // count)), length]
+    blocks = (
+        Block(a, b - a, min(b, keys) if causal else keys) for a, b in itertools.pairwise(ends)
+    )
+    joined, added = (zip(*each) for each in zip(*map(work, blocks)))
+
+    def whole(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0), (0, 0), (0, keys - x.shape[2]), (0, 0)])
+
+    sums = [functools.reduce(jnp.add, map(whole, parts)) for parts in added]
+    return [*(jnp.concatenate(parts, 2) for parts in joined), *sums]
 
 
-def _masked(scores: Array, bias: Array | None, causal: bool, rows: Block, columns: Block) -> Array:
-    if bias is not None:
-        bias = bias[..., rows[2], :] if bias.shape[-2] > 1 else bias
-        scores = scores + widen(bias[..., columns[2]] if bias.shape[-1] > 1 else bias)
-    if causal:
-        query, key = (lax.broadcasted_iota(np.int32, scores.shape, axis) for axis in (2, 3))
-        scores = jnp.where(key <= query + rows[2].start, scores, -jnp.inf)
-    return scores
+def _in_a_loop(work: Work, length: int, keys: int, size: int) -> list[Array]:
+    """Only one block's scores exist at a time. The last block overlaps the one before."""
+
+    def step(sums: list[Array], wanted: Array) -> tuple[list[Array], list[Array]]:
+        start = jnp.minimum(wanted, length - size)
+        joined, added = work(Block(start, size, keys, wanted - start))
+        return list(map(jnp.add, sums, added)), joined
+
+    def end_to_end(x: Array) -> Array:
+        rows = lax.collapse(jnp.moveaxis(x[:-1], 0, 2), 2, 4)
+        return jnp.concatenate([rows, x[-1, :, :, rows.shape[2] - length :]], 2)
+
+    zeros = [jnp.zeros_like(x) for x in jax.eval_shape(lambda: work(Block(0, size, keys))[1])]
+    sums, parts = lax.scan(step, zeros, jnp.arange(0, length, size, dtype=np.int32))
+    return [*map(end_to_end, parts), *sums]
 
 
 def _total(weights: Array) -> Array:

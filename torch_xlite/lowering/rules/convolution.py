@@ -36,7 +36,7 @@ class Options(NamedTuple):
 
 
 # `convolution` keeps PyTorch's kernel, whose call of this op is all that `torch.jit.trace` records.
-@lowers(aten._convolution, infer=by_two_samples(0), padding=in_batch("x"))
+@lowers(aten._convolution, infer=by_two_samples(0), products="conv", padding=in_batch("x"))
 def convolution(
     x: Array,
     weight: Array,
@@ -56,7 +56,12 @@ def convolution(
     return channels_second(with_bias(x, weight, bias, shape, options))
 
 
-@lowers(aten.convolution_backward, infer=by_two_samples(0, 1), padding=in_batch("grad", "x"))
+@lowers(
+    aten.convolution_backward,
+    infer=by_two_samples(0, 1),
+    products="conv",
+    padding=in_batch("grad", "x"),
+)
 def convolution_backward(
     grad: Array,
     x: Array,

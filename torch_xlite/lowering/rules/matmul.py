@@ -24,7 +24,7 @@ def _padded(call: Padded) -> Array:
     return call.run(a=call.filled("a", 0, [last]), b=call.filled("b", 0, [inner]))
 
 
-@lowers(aten.mm, aten.bmm, aten.mv, aten.dot, padding=Padding(_padded))
+@lowers(aten.mm, aten.bmm, aten.mv, aten.dot, products="matmul", padding=Padding(_padded))
 def matmul(a: Array, b: Array) -> Array:
     """The product, with half types accumulated in float32 and not yet rounded."""
     if a.ndim == b.ndim == 1 and jnp.issubdtype(a.dtype, jnp.floating):
@@ -34,7 +34,14 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, preferred_element_type=opmath(a.dtype))
 
 
-@lowers(aten.addmm, aten.baddbmm, aten.addmv, pinned={"beta": [0]}, padding=Padding(_padded))
+@lowers(
+    aten.addmm,
+    aten.baddbmm,
+    aten.addmv,
+    pinned={"beta": [0]},
+    products="matmul",
+    padding=Padding(_padded),
+)
 def addmm(bias: Raw, a: Array, b: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
     product = scaled(matmul(a, b), alpha)
     if not isinstance(beta, Array) and beta == 0:

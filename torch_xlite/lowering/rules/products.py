@@ -15,7 +15,7 @@ from torch_xlite.runtime.dtypes import Spec
 aten = torch.ops.aten
 
 
-@lowers(aten.addbmm, pinned={"beta": [0]})
+@lowers(aten.addbmm, products="matmul", pinned={"beta": [0]})
 def addbmm(bias: Raw, a: Array, b: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
     batch, rows, inner = a.shape
     a = a.transpose(1, 0, 2).reshape(rows, batch * inner)

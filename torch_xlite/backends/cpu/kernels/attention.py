@@ -1,4 +1,4 @@
-"""Attention over long sequences, for which ATen's kernel needs only linear memory."""
+"""Attention over long sequences, for which ATen's kernel is faster than the rule's loop."""
 
 import math
 from collections.abc import Sequence
@@ -15,13 +15,11 @@ from torch_xlite.runtime.dtypes import Spec
 
 aten = torch.ops.aten
 
-MANY_SCORES = 1 << 24
-"""From this many on, the rule's scores no longer fit any cache, and take most of the memory."""
 MIN_KEYS = 512
 
 
 def _is_long(q: Array, k: Array) -> bool:
-    return math.prod(q.shape[:-1]) * k.shape[2] >= MANY_SCORES and k.shape[2] >= MIN_KEYS
+    return math.prod(q.shape[:-1]) * k.shape[2] >= rules.MAX_SCORES and k.shape[2] >= MIN_KEYS
 
 
 def _specs(*arrays: Any) -> dict[int, Spec]:
