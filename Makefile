@@ -32,7 +32,11 @@ test: build
 test-portable: build
 	$(PORTABLE)
 
-test-slow: build
+$(VENV)/.libraries: $(VENV)/.installed benchmarks/requirements.txt
+	$(RUN) -m pip install --quiet -r requirements-dev.txt -r benchmarks/requirements.txt
+	touch $@
+
+test-slow: build $(VENV)/.libraries
 	$(RUN) -m pytest -q -m slow
 
 # JAX's CUDA plugin, apart from the environment, so that the other targets stay on the CPU.
@@ -78,8 +82,7 @@ bench: build
 	-$(RUN) benchmarks/single_ops.py
 	$(RUN) benchmarks/steps.py $(BENCH)
 
-bench-jobs: build
-	$(RUN) -m pip install --quiet -r requirements-dev.txt -r benchmarks/requirements.txt
+bench-jobs: build $(VENV)/.libraries
 	-$(RUN) benchmarks/scaling.py
 	$(RUN) benchmarks/jobs.py $(BENCH)
 

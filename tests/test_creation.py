@@ -80,16 +80,7 @@ def dense(device):
 
 
 REFUSED = {
-    "sparse": [
-        lambda device: dense(device).to_sparse(),
-        lambda device: dense(device).to_sparse_csr(),
-        lambda device: dense("cpu").to_sparse().to(device),
-        lambda device: dense("cpu").to_sparse_csr().to(device),
-        lambda device: torch.zeros(2, layout=torch.sparse_coo, device=device),
-        lambda device: torch.sparse_coo_tensor([[0]], [1.0], device=device),
-        lambda device: torch.sparse_csr_tensor([0, 1], [0], [1.0], device=device),
-    ],
-    "nested": [
+    "strided nested": [
         lambda device: torch.nested.nested_tensor([dense("cpu")], device=device),
         lambda device: torch.nested.as_nested_tensor([dense(device), dense(device)[:1]]),
         lambda device: torch.nested.nested_tensor([dense("cpu")]).to(device),

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support import run_python
 
 TESTS = Path(__file__).parent
@@ -30,11 +31,20 @@ def test_two_ranks_agree_with_one_process(tmp_path):
     assert logs[0].read_text().count("Nothing waited for an asynchronous receive") == 1
 
 
-def test_the_example_runs_under_torchrun():
+def torchrun(*command):
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    example = TESTS.parent / "examples" / "data_parallel.py"
-    printed = run_python(
-        "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting, example, **LOOPBACK
+    return run_python(
+        "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting, *command, **LOOPBACK
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["accelerate", "trainer", "lightning"])
+def test_a_library_trains_on_two_ranks(library, tmp_path):
+    assert torchrun(TESTS / "library_rank.py", library, tmp_path).count("agrees") == 2
+
+
+def test_the_example_runs_under_torchrun():
+    printed = torchrun(TESTS.parent / "examples" / "data_parallel.py")
     losses = [float(line.split()[-1]) for line in printed.splitlines() if line.startswith("step")]
     assert losses[-1] < losses[0] / 10

@@ -31,11 +31,6 @@ class TestEmbeddingBag(TestCase):
             with self.assertRaisesRegex(RuntimeError, message):
                 F.embedding_bag(indices, sample(5, 3).to(device), offsets).cpu()
 
-    def test_sparse_gradient_is_refused(self, device):
-        bags = nn.EmbeddingBag(5, 3, sparse=True).to(device)(torch.tensor([[1]], device=device))
-        with self.assertRaisesRegex(NotImplementedError, "sparse=False"):
-            bags.sum().backward()
-
     def test_max_norm_shrinks_each_used_row_once(self, device):
         def run(table, indices):
             return F.embedding(indices, table, max_norm=1.5, norm_type=3), table

@@ -17,6 +17,17 @@ def test_the_demo_reaches_its_accuracy_with_few_compiles():
 
 
 @pytest.mark.slow
+def test_the_chat_answers():
+    assert "Paris" in run_python(EXAMPLES / "chat.py", "What is the capital of France?")
+
+
+@pytest.mark.slow
+def test_the_lora_learns_its_facts(tmp_path):
+    assert "Quillmere" in run_python(EXAMPLES / "lora.py", tmp_path).splitlines()[-1]
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
 def test_pretrained_sentiment_matches_the_cpu():
     *verdicts, difference = run_python(EXAMPLES / "sentiment.py").splitlines()
     assert [line.split()[0] for line in verdicts] == ["POSITIVE", "NEGATIVE", "POSITIVE"]

@@ -1,8 +1,7 @@
 """Transformers, Accelerate, PEFT and Lightning, on tiny models that need no download."""
 
-import os
+import importlib
 import tempfile
-from unittest import mock
 
 import torch
 from support import TestCase, filled, instantiate, sample
@@ -67,7 +66,8 @@ class TestTransformers(InFolder):
         (model := language_model()).save_pretrained(self.folder)
         self.assertTrue(type(model).from_pretrained(self.folder).to(device).train().training)
 
-    def test_trainer(self, device):
+    @parametrize("bf16", [False, True])
+    def test_trainer(self, device, bf16):
         import accelerate
         import transformers
 
@@ -79,18 +79,23 @@ class TestTransformers(InFolder):
                 learning_rate=0.1,
                 optim="sgd",
                 use_cpu=use_cpu,
+                bf16=bf16 and not use_cpu,
                 per_device_train_batch_size=2,
                 disable_tqdm=True,
             )
             data = [{"input_ids": tokens, "labels": tokens} for tokens in PROMPT]
-            trainer = transformers.Trainer(language_model(), arguments, train_dataset=data)
+            trainer, seen = (
+                transformers.Trainer(language_model(), arguments, train_dataset=data),
+                set(),
+            )
+            trainer.model.lm_head.register_forward_hook(lambda _, __, y: seen.add(y.dtype))
             loss = trainer.train().training_loss
+            self.assertEqual(seen, {torch.bfloat16 if arguments.bf16 else torch.float32})
             self.assertEqual(trainer.model.device.type, "cpu" if use_cpu else "xlite")
             return loss, trainer.model.cpu().state_dict()
 
-        with mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE=device):
-            actual = train(use_cpu=False)
-        self.assertEqual(actual, train(use_cpu=True))
+        tolerance = {"atol": 2**-5, "rtol": 0} if bf16 else {}
+        self.assertEqual(train(use_cpu=False), train(use_cpu=True), **tolerance)
 
 
 class Noisy(nn.Linear):
@@ -109,27 +114,19 @@ class TestResuming(InFolder):
         import transformers
 
         options = {"max_steps": 2, "save_steps": 1, "learning_rate": 0.1, "optim": "sgd"}
-        arguments = transformers.TrainingArguments(self.folder, disable_tqdm=True, **options)
-        model, data = filled(Noisy(8, 8)).to(device), [{"x": torch.ones(8)}] * 16
+        options |= {"use_cpu": device == "cpu", "disable_tqdm": True}
+        arguments = transformers.TrainingArguments(self.folder, **options)
+        model, data = filled(Noisy(8, 8)), [{"x": torch.ones(8)}] * 16
         transformers.Trainer(model, arguments, train_dataset=data).train(checkpoint)
         self.assertEqual(model.weight.device, torch.device(device))
         return model.weight
 
-    def test_trainer_stays_on_the_models_device_and_draws_the_same(self, device):
+    def test_a_resumed_trainer_draws_the_same(self, device):
         for place in (device, "cpu"):
             whole = self.train(place)
             self.assertEqual(
                 self.train(place, f"{self.folder}/checkpoint-1"), whole, rtol=0, atol=0
             )
-
-    def test_arguments_that_served_the_cpu_serve_the_device_next(self, device):
-        import transformers
-
-        arguments = transformers.TrainingArguments(self.folder)
-        for place in ("cpu", device):
-            trainer = transformers.Trainer(Noisy(2, 2).to(place), arguments)
-            found = {trainer.model.weight.device, trainer.accelerator.device, arguments.device}
-            self.assertEqual(found, {torch.device(place)})
 
     def test_accelerate_restores_the_generator(self, device):
         import accelerate
@@ -156,6 +153,20 @@ class TestPeft(InFolder):
             loaded = peft.PeftModel.from_pretrained(base().to(place), self.folder, **options)
             self.assertEqual({p.device for p in loaded.parameters()}, {torch.device(place)})
             self.assertEqual(loaded(sample(2, 4).to(place)).cpu(), adapted(sample(2, 4)))
+        loaded.save_pretrained(self.folder)
+        merged = peft.PeftModel.from_pretrained(base().to(device), self.folder).merge_and_unload()
+        self.assertEqual(merged(sample(2, 4).to(device)).cpu(), adapted(sample(2, 4)))
+
+    def test_safetensors_opens_a_file_for_the_device(self, device):
+        import safetensors.torch
+
+        safetensors.torch.save_file({"x": sample(4, 3).to(device)}, path := f"{self.folder}/x")
+        with safetensors.safe_open(path, "pt", device) as file:
+            self.assertEqual(file.get_slice("x").get_shape(), [4, 3])
+            found = file.get_tensor("x"), file.get_slice("x")[1:]
+        self.assertEqual(
+            found, (sample(4, 3).to(device), sample(4, 3)[1:].to(device)), exact_device=True
+        )
 
 
 def regression():
@@ -188,13 +199,20 @@ class TestTrainingLoops(InFolder):
         self.assertEqual(model.cpu().state_dict(), trained_by_hand())
 
     @parametrize("mixed", [False, True])
-    def test_lightning(self, device, mixed):
-        import lightning
-        from lightning.pytorch.plugins import MixedPrecision
-
+    @parametrize("way", ["name", "strategy", "old_package"])
+    def test_lightning(self, device, mixed, way):
         from torch_xlite.integrations.lightning import XliteStrategy
 
-        (model, batches), seen = regression(), set()
+        package = "pytorch_lightning" if way == "old_package" else "lightning.pytorch"
+        lightning, (model, batches), seen = importlib.import_module(package), regression(), set()
+        options = {
+            "accelerator": "xlite",
+            "devices": 1,
+            "precision": "bf16-mixed" if mixed else None,
+        }
+        if way == "strategy":
+            plugins = [lightning.plugins.MixedPrecision("bf16-mixed", "xlite")] if mixed else None
+            options = {"strategy": XliteStrategy(), "plugins": plugins}
 
         class Module(lightning.LightningModule):
             def training_step(self, batch):
@@ -209,8 +227,7 @@ class TestTrainingLoops(InFolder):
         module = Module()
         module.model = model
         lightning.Trainer(
-            strategy=XliteStrategy(),
-            plugins=[MixedPrecision("bf16-mixed", "xlite")] if mixed else None,
+            **options,
             max_epochs=1,
             default_root_dir=self.folder,
             enable_progress_bar=False,

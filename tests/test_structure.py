@@ -48,7 +48,7 @@ def test_only_the_backends_ask_for_the_platform(layer):
 
 def test_every_patch_is_listed_and_documented():
     patches = {module.__name__.rpartition(".")[2] for module in PATCHES}
-    others = {"__init__", "imports", "lightning", "patches", "refusals"}
+    others = {"__init__", "imports", "lightning", "patches", "queues", "refusals"}
     assert {path.stem for path in SOURCES["integrations"]} - others == patches
     documented = (Path(__file__).parents[1] / "docs/libraries.md").read_text()
     assert [name for name in patches if f"`{name}`" not in documented] == []

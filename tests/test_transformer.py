@@ -41,16 +41,21 @@ class TestTransformer(TestCase):
             actual = layer.to(device)(x.to(device))
         self.assertEqual(actual, expected, atol=0.03, rtol=0.03)
 
-    def test_encoder_keeps_a_padded_batch_dense(self, device):
+    @parametrize("case", ["plain", "final_norm", "unchecked", "holes", "hooked"])
+    def test_encoder_on_a_padded_batch(self, device, case):
         def run(x, padding):
-            nested = not x.is_cpu
-            encoder = nn.TransformerEncoder(encoder_layer(), 2, enable_nested_tensor=nested)
-            return filled(encoder).to(x.device).eval()(x, src_key_padding_mask=padding)
+            norm = nn.LayerNorm(4) if case == "final_norm" else None
+            encoder = nn.TransformerEncoder(
+                encoder_layer(), 2, norm, mask_check=case != "unchecked"
+            )
+            if case == "hooked":  # That layer then calls its modules one by one.
+                encoder.layers[1].linear1.register_forward_hook(lambda *_: None)
+            y = filled(encoder).to(x.device).eval()(x, src_key_padding_mask=padding)
+            self.assertIs(type(y), torch.Tensor)
+            return y
 
-        self.assertMatchesCpu(run, device, sample(2, 3, 4), PADDING[:2])
-        encoder = nn.TransformerEncoder(encoder_layer(), 1, mask_check=False).to(device).eval()
-        with self.assertRaisesRegex(NotImplementedError, "enable_nested_tensor=False"):
-            encoder(sample(3, 3, 4).to(device), src_key_padding_mask=PADDING.to(device))
+        padding = PADDING[:2].flip(1) if case in ("holes", "unchecked") else PADDING
+        self.assertMatchesCpu(run, device, sample(len(padding), 3, 4), padding)
 
 
 instantiate(TestTransformer, globals())

@@ -31,13 +31,14 @@ def _register() -> None:
     _warn_of_displacement()
     from torch_xlite import device, integrations
     from torch_xlite.graph import cuts, dispatch, half_fft
-    from torch_xlite.lowering import composites
+    from torch_xlite.lowering import composites, sparse
 
     torch.utils.rename_privateuse1_backend("xlite")
     torch._register_device_module("xlite", device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     dispatch.claim_ops()
     composites.install()
+    sparse.install()
     half_fft.install()
     cuts.watch_optimizers()
     integrations.install()

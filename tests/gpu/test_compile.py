@@ -72,8 +72,8 @@ def test_workload(name, bfloat16, monkeypatch):
 
     graphs = graphs_of(WORKLOADS[name].make(Setting("xlite", False, lambda f: f, bfloat16)))
     assert graphs
-    for graph in dict.fromkeys(block.graph for graph in graphs for block in blocks.split(graph)):
-        compiled(graph)
+    for part in dict.fromkeys(block.graph for graph in graphs for block in blocks.split(graph)):
+        compiled(part)
 
 
 def test_quotients_and_roots_are_exact(ptx):

@@ -1,4 +1,4 @@
-"""What only a real GPU can show. `make test-gpu` runs this, and then the portable backend's tests."""
+"""What only a real GPU can show. `make test-gpu` runs this, and the tests for any backend."""
 
 import pytest
 import torch

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
@@ -14,6 +15,7 @@ from torch_xlite.device.devices import current_device
 from torch_xlite.graph import subgraph
 from torch_xlite.graph.tape import NeedsValues, Tape, tapes
 from torch_xlite.ir.calls import on_device
+from torch_xlite.ir.layout import read_host
 from torch_xlite.runtime.dtypes import array_dtype
 
 
@@ -51,12 +53,12 @@ def export(
         x.detach().to(device, memory_format=torch.contiguous_format, copy=True) for x in given
     ]
     with torch.no_grad(), _compat.exporting():
-        graph, words = _capture(tapes[index], flat, copies)
+        graph = _capture(tapes[index], flat, copies)
     positional, named, returned = jax.tree.map(_spec, (*taken, results[0]))
 
     def program(*args: Any, **kwargs: Any) -> Any:
         pairs = zip(jax.tree.leaves((args, kwargs)), given)
-        arrays, _ = graph([array.astype(array_dtype(x.dtype)) for array, x in pairs], words)
+        arrays = graph([array.astype(array_dtype(x.dtype)) for array, x in pairs])
         tree = jax.tree.unflatten(jax.tree.structure(returned), arrays)
         return jax.tree.map(lambda array, spec: array.astype(spec.dtype), tree, returned)
 
@@ -66,8 +68,8 @@ def export(
 
 def _capture(
     tape: Tape, function: Callable[..., Any], inputs: list[torch.Tensor]
-) -> tuple[subgraph.Subgraph, Any]:
-    """The ops of a call, with their words. They also run, as the caller may keep their results."""
+) -> Callable[[list[jax.Array]], list[jax.Array]]:
+    """A call as a function of arrays. Its ops also run, as the caller may keep their results."""
     errors = []
 
     def attempt(*inputs: torch.Tensor) -> list[torch.Tensor]:
@@ -80,12 +82,11 @@ def _capture(
     tape.synchronize()
     with tape.lock:
         recording = subgraph.record(tape, attempt, inputs)
-        uploads = recording.capture.constants
-        values = {
-            slot: uploads[slot] if slot in uploads else tape.read(slot)
-            for slot in recording.others()
-        }
-        constants = {slot: np.array(value) for slot, value in values.items() if value is not None}
+        found = [(tape.read(slot), where) for slot, where, _ in recording.others()]
+        constants = [
+            np.zeros(*where.spec) if value is None else read_host(value, where, 0).copy()
+            for value, where in found
+        ]
         tape.resume(recording.capture)
     if errors and isinstance(errors[0], NeedsValues):
         raise RuntimeError(
@@ -100,7 +101,8 @@ def _capture(
             "export cannot take a function that draws random numbers, since every call would draw "
             "the same. Put the module in `eval()` mode, or pass the noise as an argument."
         )
-    return recording.subgraph(constants), np.frombuffer(recording.words, np.int64)
+    graph, words = recording.subgraph(), np.frombuffer(recording.words, np.int64)
+    return lambda arrays: graph([*arrays, *map(jnp.asarray, constants)], words)[0]
 
 
 def _on(device: torch.device, module: torch.nn.Module) -> Callable[..., Any]:

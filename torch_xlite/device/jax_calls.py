@@ -14,16 +14,10 @@ import numpy as np
 import torch
 from jax import Array
 
-from torch_xlite import _C
 from torch_xlite.device.devices import current_device
 from torch_xlite.device.exchange import require_on_device, torch_dtype
-from torch_xlite.graph.tape import tapes
-from torch_xlite.ir.layout import Layout
-from torch_xlite.ir.signature import Operand, Signature
+from torch_xlite.graph import functions
 from torch_xlite.runtime.dtypes import Spec, array_dtype
-
-# This only gives signatures a name and a schema to be printed by. It is never dispatched.
-torch.library.define("xlite::call_jax", "(str function, Tensor[] inputs) -> Tensor[]")
 
 _serials = itertools.count()
 
@@ -64,6 +58,8 @@ class _Traced:
         self, name: str, function: Callable[..., Sequence[Array]], specs: Sequence[Spec], x64: bool
     ) -> None:
         self.name, self.specs = name, specs
+        # Nothing would identify the function on the disk.
+        self.description = f"local:call_jax({name})#{next(_serials)}"
         # The user's setting decides what `jnp.ones(3)` is, unless it would narrow an argument.
         self.x64 = x64 or any(spec.dtype.name in _WIDE for spec in specs)
         with jax.enable_x64(self.x64):
@@ -73,6 +69,9 @@ class _Traced:
         self.function = jax.extend.core.jaxpr_as_fun(jaxpr)
         self.outs = [Spec(out.shape, out.dtype) for out in jaxpr.out_avals]
         self.dtypes = [torch_dtype(out.dtype) for out in self.outs]
+
+    def __call__(self, arrays: Sequence[Array], words: Sequence[Array]) -> Sequence[Array]:
+        return self.function(*arrays)
 
     @functools.cached_property
     def vjp(self) -> "_Traced":
@@ -148,21 +147,6 @@ def _trace_batch(traced: _Traced, dims: tuple[int | None, ...], specs: tuple[Spe
     return _Traced(f"vmap({traced.name})", jax.vmap(traced.function, dims), specs, traced.x64)
 
 
-@functools.lru_cache(maxsize=1024)
-def _signature(traced: _Traced, layouts: tuple[Layout, ...]) -> Signature:
-    operands = tuple(Operand(position, layout) for position, layout in enumerate(layouts))
-    inputs, outputs = operands[: len(traced.specs)], operands[len(traced.specs) :]
-
-    def rule(arguments: tuple[Any, ...], _: None) -> tuple[Any, ...]:
-        return (traced.function(*arguments[1]),)
-
-    # "local:" keeps a program off the disk, where nothing would identify the function.
-    description = f"local:call_jax({traced.name})#{next(_serials)}"
-    op = torch.ops.xlite.call_jax.default
-    call = traced.name, inputs
-    return Signature(description, op, call, (outputs,), rule, len(operands), 0, call=call)
-
-
 class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(traced: _Traced, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -171,17 +155,7 @@ class _Apply(torch.autograd.Function):
         devices = {tensor.device for tensor in tensors} or {torch.device("xlite", current_device())}
         if len(devices) > 1:
             raise RuntimeError(f"call_jax got tensors on {' and '.join(sorted(map(str, devices)))}")
-        (device,) = devices
-        # XLA fuses the copies away. They spare the signature the offsets of views.
-        inputs = [tensor if Layout.of(tensor).whole else tensor.clone() for tensor in tensors]
-        outputs = [
-            torch.empty(out.shape, dtype=dtype, device=device)
-            for out, dtype in zip(traced.outs, traced.dtypes)
-        ]
-        signature = _signature(traced, tuple(map(Layout.of, inputs + outputs)))
-        entry = signature, tuple(map(_C.slot, inputs + outputs)), b"", _C.caller()
-        _C.on_tape(inputs + outputs, lambda: tapes[device.index].record(entry))
-        return tuple(outputs)
+        return tuple(functions.apply(traced, devices.pop(), tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

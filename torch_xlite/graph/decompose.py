@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from torch_xlite import _C
 from torch_xlite.graph.call import Call, Plan
 from torch_xlite.graph.fallback import plan_fallback
+from torch_xlite.graph.functions import place_of
 from torch_xlite.graph.signatures import Draft, unwrapped
 from torch_xlite.graph.tape import NeedsValues
 from torch_xlite.ir.calls import deliver, map_tensors, targets
-from torch_xlite.ir.layout import Layout
-from torch_xlite.ir.signature import Expansion, Place
+from torch_xlite.ir.signature import Expansion
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.registry import Decomposition, Parameter, decompositions
 from torch_xlite.lowering.schemas import OpOverload
@@ -100,11 +99,6 @@ def _run(
 
 def _run_now(op: OpOverload, run: Callable[..., tuple[Any, ...]], arguments: Any) -> list[Any]:
     return deliver(op, arguments, run(arguments))
-
-
-def place_of(tensor: torch.Tensor) -> Place:
-    whole = tensor if Layout.of(tensor).whole else tensor.clone()
-    return Place(_C.slot(whole), Layout.of(whole))
 
 
 def _expand(draft: Draft, run: Callable[..., tuple[Any, ...]]) -> Expansion:

@@ -1,5 +1,6 @@
 """A function of tensors as a function of JAX arrays, by recording its ops once."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ from jax import Array
 from torch_xlite import _C
 from torch_xlite.backends.portable import Backend
 from torch_xlite.compiler.emit import emit
-from torch_xlite.graph.decompose import place_of
+from torch_xlite.graph.functions import place_of
 from torch_xlite.graph.tape import Capture, Tape
 from torch_xlite.ir import layout, ops
 from torch_xlite.ir.graph import Graph, Stored
+from torch_xlite.ir.layout import Layout
 from torch_xlite.ir.signature import Place
 from torch_xlite.lowering.checks import Check
 from torch_xlite.runtime import modes
@@ -28,6 +30,15 @@ class Subgraph(NamedTuple):
     inputs: tuple[Place | None, ...]
     outputs: tuple[Place, ...]
     constants: dict[int, np.ndarray]
+
+    def digest(self) -> str:
+        """Equal for equal ones, in every process."""
+        constants = [
+            (slot, x.dtype.name, x.shape, x.tobytes()) for slot, x in self.constants.items()
+        ]
+        digests = [signature.digest for signature in self.graph.signatures]
+        parts = digests, self.graph.slots, self.inputs, self.outputs, constants
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def __call__(
         self, arrays: Sequence[Array], words: Array | None
@@ -57,24 +68,33 @@ class Recording(NamedTuple):
     def draws(self) -> bool:
         return any(entry[0].random for entry in self.capture.entries)
 
-    def others(self) -> list[int]:
-        """The slots that it may read, and that are neither inputs nor its own results."""
-        known, found = {place.slot for place in self.inputs}, []
+    @property
+    def mutates(self) -> bool:
+        """Whether it writes to a tensor that it has not made."""
+        given = {place.slot for place in (*self.inputs, *self.others())}
+        oldest = min((place.slot for place in self.inputs), default=0)
+        written = (entry[1][o.position] for entry in self.capture.entries for o in entry[0].mutated)
+        return any(slot in given or slot < oldest for slot in written)
+
+    def others(self) -> list[Place]:
+        """The storages that it reads and has neither been given nor made."""
+        known, found = {*self.capture.constants, *(place.slot for place in self.inputs)}, {}
         for signature, slots, _, _ in self.capture.entries:
             patched = (operand for operand in signature.written if not operand.layout.whole)
-            found += [
-                s for o in (*signature.read, *patched) if (s := slots[o.position]) not in known
-            ]
-            known.update(slots[o.position] for o in (*signature.read, *signature.written))
-        return list(dict.fromkeys(found))
+            for position, where, *_ in (*signature.read, *patched):
+                if slots[position] not in known and not where.empty:
+                    size = where.nbytes // where.dtype.itemsize
+                    found[slots[position]] = Layout(where.dtype, (size,), (1,), where.nbytes)
+                    known.add(slots[position])
+            known.update(slots[operand.position] for operand in signature.written)
+        return [Place(*each) for each in found.items()]
 
-    def subgraph(self, constants: dict[int, np.ndarray]) -> Subgraph:
-        """With these values for the `others`. Those that are left out hold zeros."""
+    def subgraph(self) -> Subgraph:
+        """It takes the inputs, and then the `others`."""
+        constants, given = self.capture.constants, [*self.inputs, *self.others()]
         stored = {slot: Stored(Spec(value.shape, value.dtype)) for slot, value in constants.items()}
         stored |= {
-            slot: Stored(layout.stored_spec(where))
-            for slot, where, _ in self.inputs
-            if not where.empty
+            p.slot: Stored(layout.stored_spec(p.layout)) for p in given if not p.layout.empty
         }
         kept, entries = {place.slot for place in self.outputs}, self.capture.entries
         signatures, slots = tuple(entry[0] for entry in entries), (entry[1] for entry in entries)
@@ -83,9 +103,7 @@ class Recording(NamedTuple):
         def numbered(place: Place) -> Place:
             return place._replace(slot=numbers.get(place.slot, -1))
 
-        inputs = (
-            numbered(p) if p.slot in numbers and p.slot in stored else None for p in self.inputs
-        )
+        inputs = (numbered(p) if p.slot in numbers and p.slot in stored else None for p in given)
         used = {numbers[slot]: value for slot, value in constants.items() if slot in numbers}
         return Subgraph(graph, tuple(inputs), tuple(map(numbered, self.outputs)), used)
 

@@ -47,6 +47,7 @@ def _checkpoint(body: torch.fx.GraphModule, *args: Any, **options: Any) -> Any:
 def _register() -> None:
     torch._dynamo.register_backend(compile_graph, "xlite")
     _divert_inductor()
+    importlib.import_module("torch_xlite.graph.control_flow").install()  # Its ops need Dynamo.
     # The first makes a user's call into the package a graph break. The second covers the calls
     # from C++, which Dynamo would otherwise take for frames of the user's program.
     torch._dynamo.trace_rules.add("torch_xlite")

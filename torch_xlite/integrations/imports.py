@@ -1,5 +1,6 @@
 """Waits for another library to be imported, so that importing ours need not pay for it."""
 
+import functools
 import importlib.machinery
 import importlib.util
 import sys
@@ -14,6 +15,17 @@ def after_import(name: str, action: Callable[[], None]) -> None:
         action()
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
+
+
+def replace(owner: Any, name: str, function: Callable[..., Any]) -> None:
+    """Put a function in the place of a module's or class's, which it gets as its first argument."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return function(original, *args, **kwargs)
+
+    setattr(owner, name, replacement)
 
 
 class _Watcher:

@@ -1,4 +1,4 @@
-"""Clear errors for sparse, nested and quantized tensors, which xlite does not have."""
+"""Clear errors for strided nested tensors and PyTorch's deprecated quantized dtypes."""
 
 import functools
 from typing import Any, NoReturn
@@ -7,11 +7,7 @@ import torch
 
 # For each kind: its dispatch keys, and the ops that would make one from dense tensors.
 _KINDS = {
-    "sparse": (
-        ("Sparse", "SparseCsr"),
-        ("_to_sparse", "_to_sparse_csr", "_to_sparse_csc", "_to_sparse_bsr", "_to_sparse_bsc"),
-    ),
-    "nested": (
+    "strided nested": (
         ("NestedTensor",),
         ("_nested_tensor_from_tensor_list", "_nested_from_padded", "_nested_view_from_buffer"),
     ),
@@ -37,6 +33,5 @@ def install() -> None:
 
 
 def _refuse(kind: str, /, *_: Any, **__: Any) -> NoReturn:
-    raise NotImplementedError(
-        f"xlite does not support {kind} tensors. Keep them on the CPU, or use ordinary ones."
-    )
+    instead = "torchao" if kind == "quantized" else "`layout=torch.jagged`"
+    raise NotImplementedError(f"xlite does not support {kind} tensors. Use {instead}, or the CPU.")

@@ -1,64 +1,56 @@
 """Transformers' Trainer, which has a fixed list of devices and no hook for another.
 
-It would send its batches to the CPU while Accelerate moves the model to xlite, and would leave
-xlite's generator out of its checkpoints.
+It would train on the CPU, refuse bfloat16, and leave xlite's generator out of its checkpoints.
 """
 
 import functools
+import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from torch_xlite import device as xlite
-from torch_xlite.integrations.imports import after_import
-from torch_xlite.ir.calls import on_device
+from torch_xlite.device.devices import index_of
+from torch_xlite.integrations.imports import after_import, replace
 
 
 def install() -> None:
-    after_import("transformers.trainer", _extend)
+    after_import("transformers.training_args", _extend_arguments)
+    after_import("transformers.trainer", _extend_trainer)
 
 
-def _extend() -> None:
+def _extend_arguments() -> None:
+    module: Any = sys.modules["transformers.training_args"]
+    module.is_torch_bf16_gpu_available = xlite.is_bf16_supported
+    setup = vars(module.TrainingArguments)["_setup_devices"]  # A cached property.
+    setup.func = functools.partial(_find_device, setup.func)
+
+
+def _find_device(original: Any, arguments: Any) -> torch.device:
+    """Accelerate has found it, unless the user has asked for the CPU."""
+    device, state = original(arguments), arguments.distributed_state
+    if "ACCELERATE_TORCH_DEVICE" in os.environ or state is None or state.device.type != "xlite":
+        return device
+    state.device = torch.device("xlite", index_of(state.device))
+    return state.device
+
+
+def _extend_trainer() -> None:
     trainer = sys.modules["transformers.trainer"].Trainer
-    _precede(trainer, "create_accelerator_and_postprocess", _follow_model)
-    _precede(trainer, "_save_rng_state", _save_generator)
-    _precede(trainer, "_load_rng_state", _load_generator)
+    replace(trainer, "_save_rng_state", _save_generator)
+    replace(trainer, "_load_rng_state", _load_generator)
 
 
-def _precede(owner: type, name: str, action: Callable[..., None]) -> None:
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def both(*args: Any, **kwargs: Any) -> Any:
-        action(*args, **kwargs)
-        return method(*args, **kwargs)
-
-    setattr(owner, name, both)
-
-
-def _follow_model(trainer: Any) -> None:
-    """If Trainer found no device, take the model's, and make Accelerate agree."""
-    arguments, model = trainer.args, getattr(trainer, "model", None)
-    if arguments.device.type != "cpu":
-        return
-    devices = [x.device for x in (() if model is None else model.parameters()) if on_device(x)]
-    if devices and not arguments.use_cpu:
-        arguments._setup_devices = devices[0]  # The cached value of `arguments.device`.
-    if devices or arguments.distributed_state.device.type == "xlite":
-        arguments.distributed_state.device = arguments.device
-
-
-def _save_generator(trainer: Any, output_dir: str) -> None:
+def _save_generator(original: Any, trainer: Any, output_dir: str) -> None:
+    original(trainer, output_dir)
     if xlite.is_initialized():
-        path = _generator_file(trainer, output_dir)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(xlite.get_rng_state(_device(trainer)), path)
+        torch.save(xlite.get_rng_state(_device(trainer)), _generator_file(trainer, output_dir))
 
 
-def _load_generator(trainer: Any, checkpoint: str | None) -> None:
+def _load_generator(original: Any, trainer: Any, checkpoint: str | None) -> None:
+    original(trainer, checkpoint)
     if checkpoint is not None and (path := _generator_file(trainer, checkpoint)).is_file():
         xlite.set_rng_state(torch.load(path, weights_only=True), _device(trainer))
 

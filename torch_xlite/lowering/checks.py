@@ -53,8 +53,12 @@ def require(ok: Array, message: str, error: type[Exception] = RuntimeError, valu
     `{}` in the message stands for the integer `value` at a place where it is false.
     """
     at_fault = jnp.where(ok, PASSED, jnp.maximum(jnp.asarray(value, np.int64), PASSED + 1))
-    op, entry = _op.get()
-    _found.get().append((Check(op, error, message, entry), at_fault.max(initial=PASSED)))
+    report(Check(_op.get()[0], error, message), at_fault.max(initial=PASSED))
+
+
+def report(check: Check, verdict: Array) -> None:
+    """Make the check one of the entry that is being traced."""
+    _found.get().append((check._replace(entry=_op.get()[1]), verdict))
 
 
 class Bounds(NamedTuple):

@@ -40,7 +40,7 @@ def find(op: OpOverload, run_alone: draws.RunAlone) -> HostKernel | None:
         function = (
             schemas.caller(op, rule.host) if op in registry.rules else _writing(op, rule.host)
         )
-        return HostKernel(_only_for(dtypes, op, function), dict.fromkeys(dtypes or [None], 0))
+        return HostKernel(_only_for(dtypes, op, rule, function), dict.fromkeys(dtypes or [None], 0))
     if op.namespace != "aten" or not schemas.cpu_kernel(op):
         return None
     if not rule and torch.Tag.nondeterministic_seeded in op.tags:
@@ -56,10 +56,14 @@ def find(op: OpOverload, run_alone: draws.RunAlone) -> HostKernel | None:
     return host_products.find(op) or HostKernel()
 
 
-def _only_for(dtypes: tuple[torch.dtype, ...], op: OpOverload, function: schemas.Caller) -> Any:
+def _only_for(
+    dtypes: tuple[torch.dtype, ...], op: OpOverload, rule: Rule, function: schemas.Caller
+) -> Any:
     count, plain = sum(not each.is_out for each in op._schema.arguments), schemas.caller(op)
 
-    def call(arguments: tuple[Any, ...], _: torch.Generator) -> Sequence[Any]:
+    def call(arguments: tuple[Any, ...], _: torch.Generator) -> Sequence[Any] | None:
+        if rule.when and not rule.accepts(op, arguments):
+            return None
         for x in arguments[:count]:
             if not dtypes or (_NUMBERS.get(type(x)) or getattr(x, "dtype", None)) in dtypes:
                 return function(arguments)

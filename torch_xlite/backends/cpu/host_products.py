@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_xlite.backends.portable import HostKernel
 from torch_xlite.lowering import schemas
+from torch_xlite.lowering.rules.quantized import STEP
 from torch_xlite.lowering.schemas import OpOverload
 
 aten, mkldnn = torch.ops.aten, torch.ops.mkldnn
@@ -22,11 +23,21 @@ MIN_BYTES = 1 << 19
 """Below this, oneDNN's cost for each call outweighs its gain."""
 MIN_HALF_BYTES = 1 << 12
 FEW_ROWS = 8
+MAX_PACKED_ROWS = 48
+"""Beyond this many, ATen's kernel for bfloat16 and int8 is slower than a product in float32."""
+BLOCK = 1 << 18
+"""This many weights stay in the cache as floats."""
+MAX_EXACT_TERMS = 1 << 10
+"""A sum of this many products of int8 is exact in float32."""
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
 def find(op: OpOverload) -> HostKernel | None:
+    if op is aten._weight_int8pack_mm.default:
+        return HostKernel(_with_int8_weights)
+    if op is aten._int_mm.default and not torch.cpu._is_vnni_supported():
+        return HostKernel(_of_integers)
     if op not in _PRODUCTS or not torch.backends.mkldnn.is_available():
         return None
     halves = slow_halves()
@@ -77,3 +88,33 @@ def _product(
         bias = None if bias is None else bias.contiguous()
         return (mkldnn._linear_pointwise.default(a, b.t(), bias, "none", [], ""),)
     return plain(arguments)
+
+
+def _in_blocks(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` in float32, with no copy of all of the weight."""
+    wide, rows = x.float(), max(64, BLOCK // weight.shape[1])
+    return torch.cat([wide @ block.float().t() for block in weight.split(rows)], 1)
+
+
+def _are_factors(x: Tensor, weight: Tensor) -> bool:
+    fit = x.ndim == weight.ndim == 2 and x.shape[1] == weight.shape[1]
+    return fit and weight.dtype == torch.int8 and weight.numel() > 0
+
+
+def _with_int8_weights(arguments: tuple[Any, ...], _: Any) -> tuple[Tensor]:
+    """ATen has more than a plain loop only for bfloat16, and then reads whole steps of a row."""
+    x, weight, scales = arguments
+    floats = x.dtype == scales.dtype and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    if floats and _are_factors(x, weight) and scales.shape == weight.shape[:1]:
+        quick = x.dtype == torch.bfloat16 and len(x) <= MAX_PACKED_ROWS and x.shape[1] % STEP == 0
+        if not quick:
+            return (_in_blocks(x, weight).mul_(scales).to(x.dtype),)
+    return (torch._weight_int8pack_mm(x, weight, scales),)
+
+
+def _of_integers(arguments: tuple[Any, ...], _: Any) -> tuple[Tensor]:
+    a, b = arguments
+    if not (a.dtype == torch.int8 and b.ndim == 2 and _are_factors(a, b.t())):
+        return (torch._int_mm(a, b),)
+    parts = map(_in_blocks, a.split(MAX_EXACT_TERMS, 1), b.t().split(MAX_EXACT_TERMS, 1))
+    return (functools.reduce(Tensor.add_, map(Tensor.int, parts)),)

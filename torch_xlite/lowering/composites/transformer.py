@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 _PADDING_MASK = 1
 
@@ -19,16 +20,50 @@ _library = torch.library.Library("aten", "IMPL")
 def install() -> None:
     _library.impl("_native_multi_head_attention", _attention, "PrivateUse1")
     _library.impl("_transformer_encoder_layer_fwd", _encoder_layer, "PrivateUse1")
-    # TransformerEncoder asks this only to decide whether to make a nested tensor of its batch.
-    _library.impl("_nested_tensor_from_mask_left_aligned", lambda *_: False, "PrivateUse1")
-    _library.impl("_nested_tensor_from_mask", _refuse_nesting, "PrivateUse1")
+    _library.impl("_nested_tensor_from_mask_left_aligned", _is_left_aligned, "PrivateUse1")
+    _library.impl("_nested_tensor_from_mask", _Sequences.of, "AutogradPrivateUse1")
 
 
-def _refuse_nesting(*_: Any) -> None:
-    raise NotImplementedError(
-        "xlite has no nested tensors: build TransformerEncoder with enable_nested_tensor=False, "
-        "or leave its mask_check on"
-    )
+def _is_left_aligned(_: Tensor, kept: Tensor) -> bool:
+    return not (kept[:, 1:] & ~kept[:, :-1]).any()
+
+
+class _Sequences(Tensor):
+    """Stands for the nested tensor that TransformerEncoder makes of a padded batch.
+
+    It keeps the padding, hides that from attention, and gives zeros for it in the end.
+    """
+
+    batch: Tensor
+    padding: Tensor
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, batch: Tensor, padding: Tensor) -> "_Sequences":
+        new = Tensor._make_wrapper_subclass(
+            cls, batch.shape, dtype=batch.dtype, device=batch.device
+        )
+        new.batch, new.padding = batch, padding
+        return new
+
+    @classmethod
+    def of(cls, batch: Tensor, kept: Tensor, mask_check: bool = True) -> "_Sequences":
+        padding = torch.arange(batch.shape[1], device=batch.device) >= kept.sum(1, keepdim=True)
+        return cls(batch.masked_fill(padding[..., None], 0), padding)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        padding = next(x.padding for x in pytree.tree_leaves(args) if isinstance(x, cls))
+        args, kwargs = pytree.tree_map_only(cls, lambda x: x.batch, (args, kwargs or {}))
+        if op is torch.ops.aten.to_padded_tensor.default:
+            return args[0].masked_fill(padding[..., None], args[1])
+        names = [argument.name for argument in op._schema.arguments]
+        if "mask_type" in names:  # An empty sequence sees its padding, which is then not NaN.
+            hidden = padding & ~padding.all(1, keepdim=True)
+            args, kwargs = (
+                (),
+                dict(zip(names, args)) | kwargs | {"mask": hidden, "mask_type": _PADDING_MASK},
+            )
+        return pytree.tree_map_only(Tensor, lambda x: cls(x, padding), op(*args, **kwargs))
 
 
 def _attention(

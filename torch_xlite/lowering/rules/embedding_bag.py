@@ -14,7 +14,7 @@ from jax import Array
 
 from torch_xlite.lowering.checks import Bounds, require
 from torch_xlite.lowering.promotion import Promote
-from torch_xlite.lowering.registry import Raw, lowers
+from torch_xlite.lowering.registry import Raw, decomposes, lowers
 from torch_xlite.lowering.rules.embedding import embedding, embedding_backward
 from torch_xlite.runtime.dtypes import Spec
 
@@ -96,8 +96,6 @@ def _largest(rows: Array, indices: Array, bags: Array, count: int) -> tuple[Arra
 
 def _infer_backward(op: Any, grad: Any, *arguments: Any) -> Any:
     named = dict(zip((declared.name for declared in op._schema.arguments[1:]), arguments))
-    if named.get("sparse"):
-        raise NotImplementedError("xlite has no sparse tensors: use EmbeddingBag with sparse=False")
     return grad.new_empty(named["num_weights"], grad.shape[1], device="meta")
 
 
@@ -113,6 +111,7 @@ def _backward_on_host(grad: Any, indices: Any, *arguments: Any) -> Any:
     promote=Promote.WIDEN,
     infer=_infer_backward,
     host=_backward_on_host,
+    when=lambda *arguments: not arguments[9],
 )
 def embedding_bag_backward(
     grad: Array,
@@ -133,6 +132,16 @@ def embedding_bag_backward(
     bags = _bags(offsets, len(indices))
     options = rows, by_frequency, mode, weights, padding
     return dense_backward(grad, indices, bags, sizes, chosen, *options, out=out)
+
+
+@decomposes(aten._embedding_bag_backward, reads_values=True, infer=_infer_backward)
+def sparse_backward(grad: Any, indices: Any, offsets: Any, _: Any, sizes: Any, *rest: Any) -> Any:
+    _, rows, by_frequency, mode, _, weights, padding = rest
+    places = torch.arange(len(indices), dtype=offsets.dtype, device=grad.device)
+    bags = torch.searchsorted(offsets, places, right=True) - 1
+    terms = (grad / sizes[: len(grad), None].clamp(1) if mode == MEAN else grad)[bags]
+    terms = terms if weights is None else terms * weights[:, None]
+    return aten.embedding_sparse_backward(terms, indices, rows, padding, by_frequency)
 
 
 @lowers(aten._embedding_bag_dense_backward, promote=Promote.WIDEN, infer=_infer_backward)

@@ -24,7 +24,9 @@ def _lower_pad(kind: str, source: Callable[[np.ndarray, int], np.ndarray]) -> No
         return [Table(source(np.arange(-a, n + b), n - 1)[:, None]) for n, a, b in edges][::-1]
 
     @lowers(*(getattr(aten, f"{kind}_pad{rank}d") for rank in (1, 2, 3)))
-    def pad(x: Array, padding: Ints) -> Array:
+    def pad(x: Array, padding: Ints, *, out: Spec) -> Array:
+        if x.size == 0:
+            return jnp.zeros(*out)
         # The inside is a slice, which is several times faster than a gather of the whole.
         for later, (sources, _) in enumerate(reversed(tables(x.shape, padding))):
             axis, low, high = x.ndim - 1 - later, *padding[2 * later : 2 * later + 2]

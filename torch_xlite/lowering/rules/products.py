@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-import numpy as np
 import torch
 from jax import Array
 
-from torch_xlite.lowering.promotion import Promote, convert
+from torch_xlite.lowering.promotion import Promote
 from torch_xlite.lowering.registry import Raw, Scalar, decomposes, lowers
 from torch_xlite.lowering.rules.matmul import addmm, matmul
 from torch_xlite.runtime.dtypes import Spec
@@ -29,18 +28,6 @@ decomposes(aten.addr)(torch._refs.addr)
 @lowers(aten.vdot)
 def vdot(a: Array, b: Array) -> Array:
     return matmul(a.conj(), b)
-
-
-@lowers(aten._int_mm)
-def int_mm(a: Array, b: Array) -> Array:
-    if a.dtype != b.dtype:
-        a, b = convert(a, np.int32), convert(b, np.int32)
-    return jnp.matmul(a, b, preferred_element_type=np.int32)
-
-
-@lowers(aten._weight_int8pack_mm, promote=Promote.COMMON)
-def weight_int8pack_mm(x: Array, weight: Array, scales: Array) -> Array:
-    return matmul(x, weight.T) * scales
 
 
 @lowers(aten._scaled_mm, promote=Promote.WIDEN, when=lambda *args: args[5] is None)
