@@ -54,7 +54,7 @@ test-gpu: build $(CUDA)/.installed
 
 # The peers need a build of torch for CUDA.
 bench-gpu: build $(CUDA)/.installed
-	PYTHONPATH=$(CUDA) JAX_PLATFORMS=cuda,cpu $(RUN) benchmarks/steps.py --peer-device cuda $(BENCH)
+	PYTHONPATH=$(CUDA) JAX_PLATFORMS=cuda,cpu $(RUN) benchmarks/steps.py --peer-device cuda --peers tuned inductor $(BENCH)
 
 # The core's tests, on a second build of the extension under ASan and UBSan.
 SANITIZED := build/sanitized

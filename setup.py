@@ -9,6 +9,8 @@ from setuptools import setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 
 TORCH = torch.__version__.partition("+")[0]
+# Unless the build backend knows that there is no torch to replace, any will do for the installer.
+TORCH_NEEDED = os.environ.get("XLITE_TORCH_NEEDED", "torch")
 JAX = ">=0.10.2,<0.13"
 HEADERS = [*include_paths(), Path(jaxlib.__file__).with_name("include")]
 
@@ -23,7 +25,7 @@ class Build(BuildExtension):
 
 setup(
     install_requires=[
-        f"torch=={TORCH}",
+        TORCH_NEEDED,
         f"jax{JAX}",
         f"jaxlib{JAX}",
         "numpy>=2",

@@ -23,20 +23,14 @@ def burst(step: Callable[[], Any], seconds: float) -> list[float]:
     return times
 
 
-def interleaved(bursts: Mapping[str, Callable[[], list[float]]], rounds: int) -> dict[str, float]:
-    """For each contender, the median time of a step in its best round."""
-    medians = [
-        {name: statistics.median(run()) for name, run in bursts.items()} for _ in range(rounds)
-    ]
-    return {name: min(each[name] for each in medians) for name in bursts}
-
-
 def compare(
     steps: Mapping[str, Callable[[], Any]], seconds: float, rounds: int = 3
 ) -> dict[str, float]:
-    """As `interleaved`, for steps in this process. Each is warmed up first."""
+    """For each contender, once warmed up, the median time of a step in its best round."""
     for step in steps.values():
         step()
-    return interleaved(
-        {name: lambda s=step: burst(s, seconds) for name, step in steps.items()}, rounds
-    )
+    medians = [
+        {name: statistics.median(burst(step, seconds)) for name, step in steps.items()}
+        for _ in range(rounds)
+    ]
+    return {name: min(each[name] for each in medians) for name in steps}

@@ -1,4 +1,4 @@
-"""One workload on one backend. It reports its first result, then times bursts as asked."""
+"""One workload on one peer. It reports the result of its third step, then times bursts as asked."""
 
 import importlib
 import json
@@ -7,44 +7,31 @@ import sys
 import time
 
 import torch
+from peers import PEERS
 from timing import burst, peak_mib
 from workloads import WORKLOADS, Setting
 
-# The module that registers the backend, and its device.
-BACKENDS = {
-    "eager": ("torch", "cpu"),
-    "inductor": ("torch", "cpu"),
-    "xlite": ("torch_xlite", "xlite"),
-    "torch_xla": ("torch_xla", "xla"),
-}
 
-
-def main(backend: str, name: str, size: str, dtype: str, peer_device: str) -> None:
+def main(peer_name: str, name: str, size: str, dtype: str, peer_device: str) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # What a backend prints must not pass for a reply.
-    module, device = BACKENDS[backend]
-    library = importlib.import_module(module)
-    importlib.import_module("torch._dynamo")  # Any optimizer would, inside the timed part.
-    compiled = torch.compile if backend == "inductor" else lambda function: function
-    device = peer_device if device == "cpu" else device
-    setting = Setting(device, size == "large", compiled, dtype == "bfloat16")
-
-    imports, start = peak_mib(), time.perf_counter()
+    os.dup2(2, 1)  # What a library prints must not pass for a reply.
+    peer, ours = PEERS[peer_name], peer_name == "xlite"
+    importlib.import_module(peer.module)
+    device = "xlite" if ours else peer_device
+    setting = Setting(
+        device, size == "large", peer.compiled, dtype == "bfloat16", peer.tuned or None
+    )
     torch.manual_seed(0)
-    step = plain_step = WORKLOADS[name].make(setting)
-    if backend == "torch_xla":
-        step = lambda: (plain_step(), library.sync(wait=True))[0]  # noqa: E731
+    step, start = WORKLOADS[name].make(setting), time.perf_counter()
 
     def reply(**figures: object) -> None:
-        if backend == "xlite":
-            metrics = torch.xlite.metrics()
-            figures |= {"compiles": metrics.compiles, "fallbacks": sum(metrics.fallbacks.values())}
-        print(json.dumps(figures | {"memory": peak_mib() - imports}), file=replies)
+        fallbacks = torch.xlite.metrics().fallbacks.total() if ours else 0
+        print(json.dumps(figures | {"memory": peak_mib(), "fallbacks": fallbacks}), file=replies)
 
-    reply(result=step(), first=time.perf_counter() - start)
+    reply(result=[step() for _ in range(3)][-1], start=time.perf_counter() - start)
     for line in sys.stdin:
         times = burst(step, float(line))
-        if backend == "xlite":  # The last step's update may still be running.
+        if ours:  # The last step's update may still be running.
             start = time.perf_counter()
             torch.xlite.synchronize()
             times[-1] += time.perf_counter() - start

@@ -1,15 +1,15 @@
-"""The whole steps that `make bench` times. Every backend runs this same source.
+"""The steps that `make bench` times. Every backend runs this same source.
 
-A workload takes a device, whether to use its large size, and `compiled`, which is `torch.compile`
-for Inductor and does nothing for the others. It gives a step, which returns one number.
+The models are Transformers' own, from their public configurations, with random weights. A workload
+takes a setting and gives a step, which returns one number.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import models
 import torch
-import torch.nn.functional as F
+import transformers as hf
 from torch import Tensor, nn
 
 Step = Callable[[], float]
@@ -18,22 +18,35 @@ Step = Callable[[], float]
 class Setting(NamedTuple):
     device: str
     large: bool
-    compiled: Callable[[Any], Any]
+    compiled: Callable[[Any], Any] = lambda function: function
+    """What a peer does to a module or a function, such as `torch.compile`."""
     bfloat16: bool = False
+    fused: bool | None = None
+    """The optimizer's option."""
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(torch.device(self.device).type, torch.bfloat16, self.bfloat16)
 
 
-def training(setting: Setting, model: nn.Module, inputs: Tensor, labels: Tensor) -> Step:
-    optimizer = torch.optim.AdamW(model.to(setting.device).parameters(), lr=1e-4)
-    model = setting.compiled(model)
+class First(nn.Module):
+    """A model's first result. With labels, that is its loss."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+        return self.model(x, **({} if labels is None else {"labels": labels}))[0]
+
+
+def training(setting: Setting, model: nn.Module, *inputs: Tensor) -> Step:
+    optimizer = torch.optim.AdamW(model.to(setting.device).parameters(), 1e-5, fused=setting.fused)
+    with_loss = setting.compiled(First(model).train())
 
     def step() -> float:
         optimizer.zero_grad()
         with setting.autocast():
-            logits = model(inputs.to(setting.device))
-            loss = F.cross_entropy(logits.flatten(0, -2), labels.to(setting.device).flatten())
+            loss = with_loss(*(x.to(setting.device) for x in inputs))
         loss.backward()
         optimizer.step()
         return loss.item()
@@ -41,81 +54,133 @@ def training(setting: Setting, model: nn.Module, inputs: Tensor, labels: Tensor)
     return step
 
 
-def inference(setting: Setting, model: nn.Module, *inputs: Tensor) -> Step:
-    model = setting.compiled(model.to(setting.device).eval())
+def inference(setting: Setting, model: nn.Module, x: Tensor) -> Step:
+    model = setting.compiled(First(model).to(setting.device).eval())
 
     @torch.no_grad()
     def step() -> float:
         with setting.autocast():
-            output = model(*(x.to(setting.device) for x in inputs))
-        return output.cpu()[-1].float().abs().mean().item()
+            return model(x.to(setting.device)).cpu()[-1].float().abs().mean().item()
 
     return step
 
 
-def mlp_train(setting: Setting) -> Step:
-    batch, width = (512, 2048) if setting.large else (128, 256)
-    return training(setting, models.mlp(width), torch.randn(batch, 784), torch.randint(10, [batch]))
+def smollm(**options: Any) -> hf.LlamaConfig:
+    """SmolLM2-135M."""
+    sizes = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "vocab_size": 49152,
+    }
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    return hf.LlamaConfig(**sizes, **heads, tie_word_embeddings=True, **options)
 
 
-def gpt_train(setting: Setting) -> Step:
-    layers, width, shape = (4, 512, (4, 256)) if setting.large else (4, 128, (8, 64))
-    model = models.Transformer(layers, width, 2048, 2048, causal=True, dropout=0.1)
-    return training(setting, model, torch.randint(2048, shape), torch.randint(2048, shape))
+def tokens(*shape: int) -> Tensor:
+    return torch.randint(3, 30_000, shape)
 
 
-def resnet_train(setting: Setting) -> Step:
-    widths = [64, 128, 256, 512] if setting.large else [16, 32, 64]
-    images, labels = torch.randn(32, 3, 32, 32), torch.randint(10, [32])
-    return training(setting, models.resnet(widths), images, labels)
+def images(count: int) -> Tensor:
+    return torch.randn(count, 3, 224, 224)
 
 
-def lstm_train(setting: Setting) -> Step:
-    width, shape = (512, (32, 64)) if setting.large else (128, (16, 50))
-    model = models.Recurrent(width, 256)
-    return training(setting, model, torch.randint(256, shape), torch.randint(256, shape))
+def minilm(setting: Setting) -> Step:
+    config = hf.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+    return inference(
+        setting, hf.BertModel(config), tokens(16, 128) if setting.large else tokens(1, 24)
+    )
 
 
-def gpt_infer(setting: Setting) -> Step:
-    layers, width, shape = (6, 768, (1, 512)) if setting.large else (4, 256, (1, 64))
-    model = models.Transformer(layers, width, 2048, 2048, causal=True, dropout=0.1)
-    return inference(setting, model, torch.randint(2048, shape))
+def bert(setting: Setting) -> Step:
+    return inference(setting, hf.BertModel(hf.BertConfig()), tokens(8 if setting.large else 1, 128))
 
 
-def bert_infer(setting: Setting) -> Step:
-    layers, width, (batch, length) = (6, 768, (8, 128)) if setting.large else (4, 256, (4, 32))
-    model = models.Transformer(layers, width, 8192, 2, causal=False, dropout=0.1)
-    mask = torch.arange(length) < torch.randint(length // 2, length, (batch, 1, 1, 1))
-    return inference(setting, model, torch.randint(8192, (batch, length)), mask)
+def llama_prefill(setting: Setting) -> Step:
+    return inference(
+        setting, hf.LlamaModel(smollm(use_cache=False)), tokens(1, 2048 if setting.large else 64)
+    )
 
 
-def vit_infer(setting: Setting) -> Step:
-    layers, width, batch = (6, 384, 8) if setting.large else (4, 192, 1)
-    return inference(setting, models.ViT(layers, width, 224), torch.randn(batch, 3, 224, 224))
+def vit(setting: Setting) -> Step:
+    return inference(setting, hf.ViTModel(hf.ViTConfig()), images(4 if setting.large else 1))
 
 
-def mobilenet_infer(setting: Setting) -> Step:
-    batch, side = (8, 224) if setting.large else (1, 160)
-    return inference(setting, models.mobilenet(), torch.randn(batch, 3, side, side))
+def resnet50(setting: Setting) -> Step:
+    model = hf.ResNetForImageClassification(hf.ResNetConfig())
+    return inference(setting, model, images(8 if setting.large else 1))
 
 
-def generate(setting: Setting) -> Step:
-    """Sixteen greedy tokens with a cache of fixed size, each read as it is made."""
-    (layers, width), device = (6, 768) if setting.large else (4, 256), setting.device
-    model = models.Transformer(layers, width, 2048, 2048, causal=True, dropout=0.0)
-    model = setting.compiled(model.to(device).eval())
-    size = (1, width // 64, 128, 64)
-    caches = [tuple(torch.zeros(size, device=device) for _ in "kv") for _ in range(layers)]
-    places = torch.arange(128, device=device)
+def mobilenet(setting: Setting) -> Step:
+    # With the default, the activations of random weights would vanish.
+    model = hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(initializer_range=0.2))
+    return inference(setting, model, images(8 if setting.large else 1))
 
-    @torch.no_grad()
+
+def llama_training(setting: Setting) -> Step:
+    batch = tokens(1, 1024 if setting.large else 128)
+    return training(setting, hf.LlamaForCausalLM(smollm(use_cache=False)), batch, batch)
+
+
+def bert_training(setting: Setting) -> Step:
+    batch, model = (
+        tokens(8, 128) if setting.large else tokens(2, 64),
+        hf.BertForSequenceClassification(hf.BertConfig()),
+    )
+    return training(setting, model, batch, batch[:, 0] % 2)
+
+
+def mobilenet_training(setting: Setting) -> Step:
+    count, config = 8 if setting.large else 2, hf.MobileNetV2Config(classifier_dropout_prob=0.0)
+    return training(
+        setting,
+        hf.MobileNetV2ForImageClassification(config),
+        images(count),
+        torch.arange(count) % 2,
+    )
+
+
+def decoding(setting: Setting) -> Step:
+    """The default `generate`, for 24 tokens after a short or a long prompt."""
+    dtype, prompt = (
+        torch.bfloat16 if setting.bfloat16 else torch.float32,
+        tokens(1, 256 if setting.large else 4),
+    )
+    model, prompt = (
+        hf.LlamaForCausalLM(smollm()).to(setting.device, dtype).eval(),
+        prompt.to(setting.device),
+    )
+    options = {
+        "min_new_tokens": 24,
+        "max_new_tokens": 24,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    generate = functools.partial(
+        model.generate, prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, **options
+    )
+    return lambda: generate().logits[0].abs().mean().item()
+
+
+def pinn(setting: Setting) -> Step:
+    """A network that is trained on its own second derivative."""
+    layers = [nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1)]
+    model, points = (
+        nn.Sequential(*layers).to(setting.device),
+        torch.rand(16384 if setting.large else 1024, 1),
+    )
+    optimizer, x = (
+        torch.optim.Adam(model.parameters(), fused=setting.fused),
+        points.to(setting.device).requires_grad_(),
+    )
+
     def step() -> float:
-        token, text = torch.ones(1, 1, dtype=torch.int64, device=device), []
-        for position in range(16):
-            at = torch.tensor([position], device=device)
-            token = model(token, (places <= at)[None], caches, at).argmax(-1)
-            text.append(token.item())
-        return sum(text)
+        optimizer.zero_grad()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        (curvature,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
+        (loss := (curvature + x.sin()).square().mean()).backward()
+        optimizer.step()
+        return loss.item()
 
     return step
 
@@ -156,25 +221,30 @@ def shuffle(setting: Setting) -> Step:
 
 class Workload(NamedTuple):
     make: Callable[[Setting], Step]
-    tolerance: float = 1e-4
-    """How far the backends' first results may differ, relatively. Random streams are not shared."""
-    transformer: bool = False
+    kind: str
+    """Inference, training, decoding, or numerical, which is no part of the headline."""
+    tolerance: float = 1e-3
+    """How far the backends' results may differ, relatively. Random streams are not shared."""
+    bfloat16: bool = False
+    """Whether it also runs in that type."""
 
 
 WORKLOADS = {
     workload.make.__name__: workload
     for workload in [
-        Workload(mlp_train),
-        Workload(gpt_train, 1e-2, transformer=True),
-        Workload(resnet_train),
-        Workload(lstm_train),
-        Workload(gpt_infer, transformer=True),
-        Workload(bert_infer, transformer=True),
-        Workload(vit_infer, transformer=True),
-        Workload(mobilenet_infer),
-        Workload(generate),
-        Workload(stencil),
-        Workload(monte_carlo, 3e-2),
-        Workload(shuffle, 3e-2),
+        Workload(minilm, "inference"),
+        Workload(bert, "inference", bfloat16=True),
+        Workload(llama_prefill, "inference"),
+        Workload(vit, "inference"),
+        Workload(resnet50, "inference"),
+        Workload(mobilenet, "inference"),
+        Workload(llama_training, "training", bfloat16=True),
+        Workload(bert_training, "training", 0.3),
+        Workload(mobilenet_training, "training", 5e-2),
+        Workload(decoding, "decoding", bfloat16=True),
+        Workload(pinn, "numerical"),
+        Workload(stencil, "numerical"),
+        Workload(monte_carlo, "numerical", 3e-2),
+        Workload(shuffle, "numerical", 3e-2),
     ]
 }

@@ -12,6 +12,8 @@
 namespace xlite {
 namespace {
 
+constexpr size_t kMaxPlain = 1 << 12;
+
 // Leaked, because Python objects cannot be freed after Python has ended.
 std::array<Tape*, kMaxDevices> tapes{};
 
@@ -70,9 +72,13 @@ bool bring_to_host(const Call& call) {
 
 HostCall::HostCall(const c10::OperatorHandle& op, const HostKernel& kernel, const Call& call,
                    c10::ArrayRef<c10::IValue> arguments)
-    : op_(op), call_(call), arguments_(arguments), tape_(tape_of(call.device.index())) {
+    : op_(op),
+      kernel_(kernel),
+      call_(call),
+      arguments_(arguments),
+      tape_(tape_of(call.device.index())) {
   if (const auto large = kernel.function.is_none() ? std::nullopt : is_large(kernel, arguments)) {
-    if (*large) function_ = kernel.function;
+    if (*large && !kernel.plain.contains(call.hash())) function_ = kernel.function;
     undone_ = kernel.undone && !*large;
   }
   stack_.reserve(std::max(arguments.size(), op.schema().returns().size()));
@@ -113,7 +119,7 @@ bool HostCall::run(c10::ArrayRef<std::optional<size_t>> aliases,
   }
   try {
     if (!function_) {
-      op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack_);
+      call_aten();
     } else if (!call_function()) {
       return false;
     }
@@ -135,12 +141,24 @@ bool HostCall::run(c10::ArrayRef<std::optional<size_t>> aliases,
   return true;
 }
 
+void HostCall::call_aten() {
+  op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack_);
+}
+
 bool HostCall::call_function() {
   const py::gil_scoped_acquire gil;
   const auto& generator = call_.generator.value_or(default_generator(call_.device.index()));
   const auto returned = function_(to_python(op_.schema(), stack_), generator);
   if (returned.is_none()) return false;
-  stack_ = from_python(op_.schema(), returned);
+  if (!returned.is(py::handle(Py_NotImplemented))) {
+    stack_ = from_python(op_.schema(), returned);
+    return true;
+  }
+  if (kernel_.plain.size() >= kMaxPlain) kernel_.plain.clear();
+  kernel_.plain.insert(call_.hash());
+  function_ = {};
+  const py::gil_scoped_release others;
+  call_aten();
   return true;
 }
 

@@ -3,6 +3,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <unordered_set>
+
 #include "call.h"
 #include "python.h"
 
@@ -13,6 +15,8 @@ struct HostKernel {
   py::object function;  // In place of the op's own kernel, unless it is None.
   // By an argument's dtype, or `Undefined` for any call: how large one must be for the function.
   std::unordered_map<at::ScalarType, size_t> min_bytes;
+  // The keys for which the function has given NotImplemented. The GIL guards them.
+  mutable std::unordered_set<size_t> plain;
   bool undone;  // Whether what a smaller call has written is put back if it fails.
   bool reads;   // Whether the host learns something of the operands' values.
 };
@@ -49,10 +53,12 @@ class HostCall {
  private:
   c10::IValue on_host(const c10::IValue& argument);
   c10::IValue on_device(c10::IValue result);
+  void call_aten();
   bool call_function();
   void count(const at::Tensor& written, bool whole);
 
   const c10::OperatorHandle& op_;
+  const HostKernel& kernel_;
   const Call& call_;
   c10::ArrayRef<c10::IValue> arguments_;
   Tape& tape_;

@@ -45,6 +45,8 @@ class Call {
     return {reinterpret_cast<const char*>(key_.data()), key_.size_in_bytes()};
   }
 
+  size_t hash() const { return std::hash<std::string_view>()(key()); }
+
   // Tells autograd that the written tensors have changed.
   void bump_versions() const;
 

@@ -73,6 +73,7 @@ std::shared_ptr<Op> find_op(const c10::OperatorHandle& handle) {
   if (const py::object host = python.attr("host"); !host.is_none()) {
     op->host = {host.attr("function"),
                 {},
+                {},
                 host.attr("undone").cast<bool>(),
                 host.attr("reads").cast<bool>()};
     for (const auto [dtype, nbytes] : py::dict(host.attr("min_bytes"))) {
@@ -228,7 +229,7 @@ bool runs_at_once(const Op& op, const Call& call, bool planned,
     return !call.operands[0].slot->on_tape;
   }
   if (call.mixed || (planned && !op.host->reads && !tape.entries.empty())) return false;
-  const auto key = op.host->reads ? py::object(py::none()) : py::int_(KeyHash()(call.key()));
+  const auto key = op.host->reads ? py::object(py::none()) : py::int_(call.hash());
   if (!call_with(tape.runs_now, key).is(py::handle(Py_True))) return false;
   free_dead_slots(call);
   return bring_to_host(call);

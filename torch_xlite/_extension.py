@@ -18,5 +18,5 @@ def check_build() -> None:
         raise ImportError(
             f"torch_xlite was built for torch {built}, but torch {running} is installed. Rebuild "
             "it with `pip install --force-reinstall --no-deps --no-cache-dir <its source>`, or "
-            f"go back with `pip install torch=={built}`."
+            f"change torch with `pip install torch=={built}`."
         )

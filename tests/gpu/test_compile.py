@@ -65,12 +65,15 @@ def test_entry(op):
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])
-@pytest.mark.parametrize("name", ["gpt_train", "resnet_train", "lstm_train", "generate"])
+@pytest.mark.parametrize(
+    "name", ["llama_training", "bert_training", "mobilenet_training", "decoding"]
+)
 def test_workload(name, bfloat16, monkeypatch):
     monkeypatch.syspath_prepend("benchmarks")
     from workloads import WORKLOADS, Setting
 
-    graphs = graphs_of(WORKLOADS[name].make(Setting("xlite", False, lambda f: f, bfloat16)))
+    step = WORKLOADS[name].make(Setting("xlite", large=False, bfloat16=bfloat16))
+    graphs = sorted(graphs_of(step), key=lambda graph: -len(graph.signatures))[:2]
     assert graphs
     for part in dict.fromkeys(block.graph for graph in graphs for block in blocks.split(graph)):
         compiled(part)

@@ -61,7 +61,7 @@ class HostKernel(NamedTuple):
 
     function: Callable[[tuple[Any, ...], torch.Generator], Sequence[Any] | None] | None = None
     """From the schema's arguments and the call's generator, gives the returns. It may decline, with
-    None, before it has changed anything."""
+    None, before it has changed anything. NotImplemented leaves all calls of that key to ATen."""
     min_bytes: Mapping[torch.dtype | None, int] = {None: 0}
     """The function can be skipped unless an argument has one of these dtypes, and one is as large
     as that says. None stands for any."""

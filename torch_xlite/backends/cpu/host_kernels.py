@@ -59,7 +59,7 @@ def find(op: OpOverload, run_alone: draws.RunAlone) -> HostKernel | None:
 def _only_for(
     dtypes: tuple[torch.dtype, ...], op: OpOverload, rule: Rule, function: schemas.Caller
 ) -> Any:
-    count, plain = sum(not each.is_out for each in op._schema.arguments), schemas.caller(op)
+    count = sum(not each.is_out for each in op._schema.arguments)
 
     def call(arguments: tuple[Any, ...], _: torch.Generator) -> Sequence[Any] | None:
         if rule.when and not rule.accepts(op, arguments):
@@ -67,7 +67,7 @@ def _only_for(
         for x in arguments[:count]:
             if not dtypes or (_NUMBERS.get(type(x)) or getattr(x, "dtype", None)) in dtypes:
                 return function(arguments)
-        return plain(arguments)
+        return NotImplemented
 
     return call
 

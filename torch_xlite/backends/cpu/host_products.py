@@ -64,21 +64,19 @@ def has_wide_vectors() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def _product(
-    plain: schemas.Caller, least: Any, arguments: tuple[Any, ...], _: Any
-) -> tuple[Tensor, ...]:
+def _product(plain: schemas.Caller, least: Any, arguments: tuple[Any, ...], _: Any) -> Any:
     bias, a, b, *factors = (None, *arguments) if len(arguments) == 2 else arguments
     dtype = a.dtype
     same = dtype == b.dtype and (bias is None or bias.dtype == dtype)
     if not (
         same and a.ndim == b.ndim >= 2 and max(a.nbytes, b.nbytes) >= least.get(dtype, 1 << 62)
     ):
-        return plain(arguments)
+        return NotImplemented
     rows = a.shape[-2]
     if dtype != torch.float32:
         # ATen is quick at a few dot products for each column, and then a cast would be most of it.
         if b.stride(-2) == 1 and rows < 16:
-            return plain(arguments)
+            return NotImplemented
         return (plain([x.float() if torch.is_tensor(x) else x for x in arguments])[0].to(dtype),)
     fits = a.ndim == 2 and a.shape[1] == len(b) and a.numel() > 0 < b.numel()
     simple = bias is None or (bias.shape == b.shape[1:] and factors == [1, 1])
@@ -87,7 +85,7 @@ def _product(
     if fits and simple and dense and not marked and (rows <= FEW_ROWS or has_wide_vectors()):
         bias = None if bias is None else bias.contiguous()
         return (mkldnn._linear_pointwise.default(a, b.t(), bias, "none", [], ""),)
-    return plain(arguments)
+    return NotImplemented
 
 
 def _in_blocks(x: Tensor, weight: Tensor) -> Tensor:
@@ -101,7 +99,7 @@ def _are_factors(x: Tensor, weight: Tensor) -> bool:
     return fit and weight.dtype == torch.int8 and weight.numel() > 0
 
 
-def _with_int8_weights(arguments: tuple[Any, ...], _: Any) -> tuple[Tensor]:
+def _with_int8_weights(arguments: tuple[Any, ...], _: Any) -> Any:
     """ATen has more than a plain loop only for bfloat16, and then reads whole steps of a row."""
     x, weight, scales = arguments
     floats = x.dtype == scales.dtype and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
@@ -109,12 +107,12 @@ def _with_int8_weights(arguments: tuple[Any, ...], _: Any) -> tuple[Tensor]:
         quick = x.dtype == torch.bfloat16 and len(x) <= MAX_PACKED_ROWS and x.shape[1] % STEP == 0
         if not quick:
             return (_in_blocks(x, weight).mul_(scales).to(x.dtype),)
-    return (torch._weight_int8pack_mm(x, weight, scales),)
+    return NotImplemented
 
 
-def _of_integers(arguments: tuple[Any, ...], _: Any) -> tuple[Tensor]:
+def _of_integers(arguments: tuple[Any, ...], _: Any) -> Any:
     a, b = arguments
-    if not (a.dtype == torch.int8 and b.ndim == 2 and _are_factors(a, b.t())):
-        return (torch._int_mm(a, b),)
+    if not (a.dtype == torch.int8 and b.ndim == 2 and _are_factors(a, b.t()) and len(a) > FEW_ROWS):
+        return NotImplemented
     parts = map(_in_blocks, a.split(MAX_EXACT_TERMS, 1), b.t().split(MAX_EXACT_TERMS, 1))
     return (functools.reduce(Tensor.add_, map(Tensor.int, parts)),)

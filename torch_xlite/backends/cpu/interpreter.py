@@ -58,14 +58,15 @@ def _call_aten(backend: Backend, kernel: HostKernel, entry: Entry, hosts: Hosts)
     for position in signature.wrapped:
         if not isinstance(arguments[position], torch.Tensor):
             arguments[position] = _C.wrap_number(arguments[position])
-    if kernel.function is None:
-        results: Any = schemas.call(signature.op, arguments)
-    else:
+    results: Any = NotImplemented
+    if kernel.function is not None:
         generator = torch.Generator(torch.device("xlite", backend.index))
         if signature.random:
             generator.set_state(torch.tensor(list(words[-16:]), dtype=torch.uint8))
         if (results := kernel.function(tuple(arguments), generator)) is None:
             return False
+    if results is NotImplemented:
+        results = schemas.call(signature.op, arguments)
     for operand, tensor in trees.pairs(signature.destinations[: len(results)], results):
         if tensor is None or operand not in signature.written:
             continue
