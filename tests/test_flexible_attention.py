@@ -32,7 +32,7 @@ def test_scores_masks_and_gradients(tier, compiled):
             return score.tanh() + slopes[head] * (key - query)
 
         mask = create_block_mask(window, None, None, LENGTH, LENGTH, "xlite")
-        attend = torch.compile(flex_attention) if compiled else flex_attention
+        attend = torch.compile(flex_attention, fullgraph=True) if compiled else flex_attention
         return attend(q, k, v, alibi, mask, enable_gqa=True)
 
     def plainly(q, k, v, slopes):

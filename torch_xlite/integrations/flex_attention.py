@@ -28,13 +28,10 @@ def install() -> None:
 
 def _accept_xlite() -> None:
     module: Any = sys.modules[_MODULE]
-    validate = module._validate_device
-
-    def validate_device(query: Tensor, key: Tensor, value: Tensor) -> None:
-        if query.device.type != "xlite":
-            validate(query, key, value)
-
-    module._validate_device = validate_device
+    # Dynamo must be able to trace the check, which it would not do with a function of ours.
+    code = module._validate_device.__code__
+    constants = (x | {"xlite"} if isinstance(x, frozenset) else x for x in code.co_consts)
+    module._validate_device.__code__ = code.replace(co_consts=tuple(constants))
     # Changing the functions themselves also reaches those who have imported them already.
     for function in (module.create_mask, module.create_block_mask):
         code, defaults = function.__code__, function.__defaults__

@@ -4,6 +4,7 @@ import functools
 import importlib.machinery
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -12,9 +13,17 @@ from typing import Any
 def after_import(name: str, action: Callable[[], None]) -> None:
     """Run the action once the module has been imported, which may be now."""
     if name in sys.modules:
-        action()
+        _attempt(name, action)
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
+
+
+def _attempt(name: str, action: Callable[[], None]) -> None:
+    """Another version of a library may lack what a patch needs, and must still be imported."""
+    try:
+        action()
+    except (AttributeError, ImportError, KeyError) as error:
+        warnings.warn(f"This version of {name} may not work on xlite: {error!r}", stacklevel=2)
 
 
 def replace(owner: Any, name: str, function: Callable[..., Any]) -> None:
@@ -48,7 +57,7 @@ class _Watcher:
         def execute_then_act(module: ModuleType) -> None:
             del spec.loader.exec_module
             execute(module)
-            self.action()
+            _attempt(name, self.action)
 
         spec.loader.exec_module = execute_then_act
         return spec
