@@ -46,11 +46,11 @@ def install() -> None:
 def _either(
     lower: Callable[..., Any], on_host: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    devices = {x.device for x in tensors(args)}
-    if len(devices) == 1 and not any(kwargs.values()):
+    device, *others = {x.device for x in tensors(args)}  # One of them is ours, for it to be here.
+    if not others and not any(kwargs.values()):
         # A flush before the op is recorded would free the constants that its functions have made.
-        with contextlib.suppress(Unsuited, NeedsValues), tapes[min(devices).index].lock:
-            return tuple(interruptions.held(functools.partial(lower, *devices, *args)))
+        with contextlib.suppress(Unsuited, NeedsValues), tapes[device.index].lock:
+            return tuple(interruptions.held(functools.partial(lower, device, *args)))
     return on_host(*args, **kwargs)
 
 

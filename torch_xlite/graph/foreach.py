@@ -157,7 +157,8 @@ def _kind(call: Call) -> Hashable:
     def describe(x: Any) -> Hashable:
         if not (torch.is_tensor(x) and on_device(x)):
             return repr(x)
-        number, first = slots.setdefault(_C.slot(x), (len(slots), x.storage_offset()))
-        return Layout.of(x), number, x.storage_offset() - first
+        offset = int(x.storage_offset())
+        number, first = slots.setdefault(_C.slot(x), (len(slots), offset))
+        return Layout.of(x), number, offset - first
 
     return tuple(map(describe, call.arguments))

@@ -1,7 +1,7 @@
 """Records a function of JAX arrays as one op."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -17,7 +17,7 @@ from torch_xlite.runtime.dtypes import Spec
 torch.library.define("xlite::call_jax", "(str function, Tensor[] inputs) -> Tensor[]")
 
 
-class Function(Protocol):
+class Function(Hashable, Protocol):
     @property
     def name(self) -> str: ...
     @property

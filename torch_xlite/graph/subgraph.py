@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,7 +41,7 @@ class Subgraph(NamedTuple):
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def __call__(
-        self, arrays: Sequence[Array], words: Array | None
+        self, arrays: Sequence[Array], words: Any
     ) -> tuple[list[Array], list[tuple[Check, Array]]]:
         """Its results, and its checks with their verdicts."""
         storages = {slot: jnp.asarray(value) for slot, value in self.constants.items()}

@@ -103,7 +103,8 @@ class Tape:
         """Whether the host knows the indices. Then it raises if they are out of range."""
         if isinstance(bounds.indices, Number) or self.capture is not None:
             return False
-        slot, layout, word = slots[bounds.indices.position], *bounds.indices[1:3]
+        place = bounds.indices
+        slot, layout, word = slots[place.position], place.layout, place.word
         if slot in self.store.hosts:
             interruptions.held(functools.partial(self.store.to_arrays, [slot]))
         known = self.store.indices.get(slot)

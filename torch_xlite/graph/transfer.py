@@ -1,7 +1,8 @@
 """Copies between xlite and other devices. Neither side ever sees the other's later writes."""
 
-from typing import Any
+from typing import Any, cast
 
+import jax
 import numpy as np
 import torch
 
@@ -66,7 +67,7 @@ def _send(target: torch.Tensor, source: torch.Tensor) -> None:
         return
     packed = source.clone()
     fresh = torch.empty_like(packed, device=target.device)
-    array = sender.share(_C.slot(packed), lambda array: array)
+    array = sender.share(_C.slot(packed), lambda array: cast(jax.Array, array))
     _C.on_tape([fresh], lambda: receiver.adopt(_C.slot(fresh), array))
     target.copy_(fresh)
 

@@ -18,7 +18,7 @@ from torch_xlite.lowering.rules import attention
 _MODULE = "torch.nn.attention.flex_attention"
 _OPS = "torch._higher_order_ops.flex_attention"
 
-Key = torch._C.DispatchKey
+Key: Any = torch._C.DispatchKey
 
 
 def install() -> None:

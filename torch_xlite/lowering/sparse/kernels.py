@@ -74,12 +74,13 @@ def in_layout(x: Tensor, layout: torch.layout, blocks: Sequence[int] | None) -> 
     """PyTorch makes blocks and batches of compressed matrices only from a dense tensor."""
     if layout == torch.sparse_coo or (blocks is None and x.ndim - x.dense_dim() == 2):
         return coo(x).to_sparse(layout=layout)
-    return x.to_dense().to_sparse(layout=layout, blocksize=blocks, dense_dim=x.dense_dim())
+    size = None if blocks is None else tuple(blocks)
+    return x.to_dense().to_sparse(layout=layout, blocksize=size, dense_dim=x.dense_dim())
 
 
 def make(indices: Tensor, values: Tensor, shape: Sequence[int], coalesced: bool = False) -> Tensor:
     return torch.sparse_coo_tensor(
-        indices, values, shape, check_invariants=False, is_coalesced=coalesced
+        indices, values, tuple(shape), check_invariants=False, is_coalesced=coalesced
     )
 
 
