@@ -52,3 +52,9 @@ def test_every_patch_is_listed_and_documented():
     assert {path.stem for path in SOURCES["integrations"]} - others == patches
     documented = (Path(__file__).parents[1] / "docs/libraries.md").read_text()
     assert [name for name in patches if f"`{name}`" not in documented] == []
+
+
+def test_every_public_name_is_in_the_reference():
+    documented = (Path(__file__).parents[1] / "docs/reference.md").read_text()
+    names = [name for name in torch_xlite.device.__all__ if not name.startswith("_")]
+    assert [name for name in names if not re.search(rf"(`|-> ){name}[(`]", documented)] == []

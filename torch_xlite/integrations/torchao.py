@@ -40,7 +40,8 @@ def _int_mm(original: Any, a: Tensor, b: Tensor) -> Tensor:
 
 def _linear(product: Callable[..., Tensor | None], original: Any, *call: Any) -> Tensor:
     _, _, args, kwargs = call
-    x, weight, bias, *_ = [*args, None, None, None]
+    given: list[Any] = [*args, None, None, None]
+    x, weight, bias = given[:3]
     plain = not kwargs and type(x) is Tensor and on_device(x) and x.numel() > 0
     if not plain or (x.requires_grad and torch.is_grad_enabled()):
         return original(*call)
