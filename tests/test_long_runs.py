@@ -14,7 +14,8 @@ import torch
 from support import forget_programs, op_by_op, replayed
 
 from torch_xlite.compiler import cache
-from torch_xlite.graph import signatures, tape
+from torch_xlite.graph import tape
+from torch_xlite.ir.signature import signatures
 
 DEVICE = "xlite:0"
 MIB = 1 << 20
@@ -55,7 +56,7 @@ def growth(step, count, memory=resident):
             step(index)
         compiles = torch.xlite.metrics().compiles
         gc.collect()
-        live = len(tape.tapes[0].backend.device.client.live_arrays()), len(signatures._signatures)
+        live = len(tape.tapes[0].backend.device.client.live_arrays()), len(signatures)
         usages.append(Usage(memory(), mappings(), *live, compiles))
     return Usage(*(after - before for before, after in zip(*usages)))
 

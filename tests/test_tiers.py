@@ -302,9 +302,8 @@ class TestTiers(TestCase):
             kernel = host_products.find(torch.ops.aten.mm.default)
             self.assertEqual(kernel.function(inputs[:2], None)[0], inputs[0] @ inputs[1])
             self.assertMatchesCpu(products, device, *inputs, rtol=0, atol=0)
-            self.assertRaisesRegex(
-                RuntimeError, "cannot be multiplied", kernel.function, inputs[1::-1], None
-            )
+            misfits = (x.to(device) for x in inputs[1::-1])
+            self.assertRaisesRegex(RuntimeError, "cannot be multiplied", torch.mm, *misfits)
 
     def test_recurrent_layers_of_new_sizes_compile_nothing(self, device):
         def run(layer, x):

@@ -12,6 +12,27 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks import models
 
 
+def conv(inputs, outputs, kernel, stride=1):
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs))
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs, outputs, stride):
+        super().__init__()
+        first, second = conv(inputs, outputs, 3, stride), conv(outputs, outputs, 3)
+        self.body = nn.Sequential(first, nn.ReLU(), second)
+        self.shortcut = conv(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return (self.body(x) + self.shortcut(x)).relu()
+
+
+def resnet():
+    body = conv(3, 8, 3), nn.ReLU(), Residual(8, 8, 1), Residual(8, 16, 2)
+    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10))
+
+
 def losses(model, inputs, labels, optimizer, batch):
     optimizer, seen = optimizer(model.parameters()), []
     for step in range(20):
@@ -42,7 +63,7 @@ class TestTraining(TestCase):
             return torch.optim.SGD(parameters, lr=0.02, momentum=0.9)
 
         images, labels = sample(32, 3, 8, 8), torch.randint(4, (32,))
-        self.assertFollowsCpu(device, models.resnet([8, 16]), images, labels, sgd)
+        self.assertFollowsCpu(device, resnet(), images, labels, sgd)
 
     @parametrize("reads", [False, True])
     def test_a_loop_stops_compiling(self, device, reads):

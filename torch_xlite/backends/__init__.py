@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import os
 import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -38,6 +39,14 @@ def start(index: int) -> Backend:
     return (
         CpuBackend.of(index) if name == "cpu" else _BACKENDS[name](index, _local_devices()[index])
     )
+
+
+def export(
+    function: Callable[..., Any], platforms: Sequence[str] | None, args: Any, kwargs: Any
+) -> jax.export.Exported:
+    """A function of arrays, traced with the portable rules."""
+    with Backend(0, _local_devices()[0]).settings():
+        return jax.export.export(jax.jit(function), platforms=platforms)(*args, **kwargs)
 
 
 def device_count() -> int:

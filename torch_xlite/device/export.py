@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_xlite import _compat
-from torch_xlite.backends.portable import Backend
+from torch_xlite import _compat, backends
 from torch_xlite.device.devices import current_device
 from torch_xlite.graph import subgraph
 from torch_xlite.graph.tape import NeedsValues, Tape, tapes
@@ -62,8 +61,7 @@ def export(
         tree = jax.tree.unflatten(jax.tree.structure(returned), arrays)
         return jax.tree.map(lambda array, spec: array.astype(spec.dtype), tree, returned)
 
-    with Backend(index, jax.local_devices()[0]).settings():
-        return jax.export.export(jax.jit(program), platforms=platforms)(*positional, **named)
+    return backends.export(program, platforms, positional, named)
 
 
 def _capture(

@@ -200,21 +200,37 @@ def sum_backward(grad: Tensor, x: Tensor, dims: Sequence[int]) -> Tensor:
     return sparse_mask(grad.to_dense().reshape(shape).expand(x.shape), x.coalesce())
 
 
-@kernel("_sparse_csr_sum.dim_dtype", keys=["SparseCsr"])
-def compressed_sum(
-    x: Tensor, dims: Sequence[int], keepdim: bool = False, *, dtype: Any = None
-) -> Tensor:
+def _collapsed(x: Tensor, dims: Sequence[int], keepdim: bool, dtype: Any) -> Tensor:
+    """The entries of a compressed matrix, each at the place that a reduction gives it to."""
     if not keepdim or x.ndim != 2:
         raise RuntimeError(
             "reduction operations on CSR tensors need keepdim=True, and two dimensions"
         )
-    entries, summed = coo(x), {dim % 2 for dim in dims or (0, 1)}
+    entries, reduced = coo(x), {dim % 2 for dim in dims or (0, 1)}
     indices = torch.stack(
-        [index * (dim not in summed) for dim, index in enumerate(entries._indices())]
+        [index * (dim not in reduced) for dim, index in enumerate(entries._indices())]
     )
     values = entries._values().to(dtype or entries._values()[:0].sum().dtype)
-    shape = [1 if dim in summed else size for dim, size in enumerate(x.shape)]
-    return laid_out_as(x, make(indices, values, shape).coalesce())
+    return make(indices, values, [1 if dim in reduced else n for dim, n in enumerate(x.shape)])
+
+
+@kernel("_sparse_csr_sum.dim_dtype", keys=["SparseCsr"])
+def compressed_sum(
+    x: Tensor, dims: Sequence[int], keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    return laid_out_as(x, _collapsed(x, dims, keepdim, dtype).coalesce())
+
+
+@kernel("_sparse_csr_prod.dim_dtype", keys=["SparseCsr"])
+def compressed_product(
+    x: Tensor, dims: Sequence[int], keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    """Of the stored entries alone."""
+    entries = _collapsed(x, dims, keepdim, dtype)
+    result = entries.coalesce().clone()
+    places = torch.searchsorted(positions(result), positions(entries))
+    result._values().fill_(1).scatter_reduce_(0, places, entries._values(), "prod")
+    return laid_out_as(x, result)
 
 
 @kernel("index_select", keys=["Sparse"])
