@@ -230,10 +230,20 @@ def test_printing_and_saving(layout, tmp_path):
     assert_same(torch.load(tmp_path / "x"), matrix("cpu", layout))
 
 
-def test_bad_calls_are_refused():
+@TIERS
+def test_bad_calls_are_refused(tier):
+    def outside(row):
+        indices = [[0, row], [1, 2]]
+        return torch.sparse_coo_tensor(
+            indices, [1.0, 2], (3, 4), device="xlite", check_invariants=False
+        )
+
     a, x = put((matrix("cpu", torch.sparse_coo), sample(4, 5)), "xlite")
     for call, error, text in [
         (lambda: a @ x.t(), RuntimeError, "shapes cannot be multiplied"),
+        (lambda: x.to_sparse(1) @ x.t(), RuntimeError, "matrices expected"),
+        (lambda: (outside(-1) @ x).cpu(), RuntimeError, "out of row bound"),
+        (lambda: (outside(3) @ x).cpu(), RuntimeError, "out of row bound"),
         (lambda: a + x.t(), RuntimeError, r"Use add\(dense, sparse\)"),
         (lambda: x + a, RuntimeError, "expected sizes"),
         (lambda: torch.sparse.softmax(a, 1), NotImplementedError, "_sparse_softmax on sparse"),
@@ -253,7 +263,7 @@ def test_bad_calls_are_refused():
             "nnz",
         ),
     ]:
-        with pytest.raises(error, match=text):
+        with tier(), pytest.raises(error, match=text):
             call()
 
 

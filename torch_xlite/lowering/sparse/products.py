@@ -15,6 +15,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
         raise RuntimeError(
             f"mat1 and mat2 shapes cannot be multiplied ({list(a.shape)} and {list(b.shape)})"
         )
+    if any(not is_dense(x) and x.dense_dim() for x in (a, b)):
+        raise RuntimeError("matrices expected, got a sparse tensor with a dense dimension")
     if a.dtype != b.dtype:
         raise RuntimeError(
             f"mat1 and mat2 must have the same dtype, but got {a.dtype} and {b.dtype}"
@@ -31,7 +33,9 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     if not (a.is_sparse and a.is_coalesced()):
         rows, order = rows.sort(stable=True)
         columns, values = columns[order], values[order]
-    return _weighted_rows(b, compress(rows, len(a)), columns, values)
+    starts = compress(rows, len(a))
+    torch._assert_async(starts[-1] - starts[0] == len(rows), "index out of row bound")
+    return _weighted_rows(b, starts, columns, values)
 
 
 def _weighted_rows(b: Tensor, starts: Tensor, columns: Tensor, values: Tensor) -> Tensor:
