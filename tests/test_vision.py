@@ -246,3 +246,12 @@ class TestPoolsAndResizing(support.TestCase):
 for suite in (TestConvolution, TestBetweenConvolutions, TestBatchNorm, TestPoolsAndResizing):
     support.instantiate(suite, globals())
 del suite
+
+
+def test_the_gradient_of_a_padding_that_leaves_nothing():
+    def gradient(device):
+        x = torch.ones(1, 1, 1, 1, 1, device=device, requires_grad=True)
+        return torch.autograd.grad(F.pad(x, (1, -2, 0, 0, 0, 1), "replicate").sum(), x)[0].cpu()
+
+    with torch.xlite.strict():
+        assert torch.equal(gradient("xlite"), gradient("cpu"))

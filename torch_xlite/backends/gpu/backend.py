@@ -22,5 +22,7 @@ class GpuBackend(Backend):
         return {
             "xla_allow_excess_precision": False,
             "xla_gpu_enable_fast_min_max": False,
+            # Products go to cuBLAS, as in PyTorch. XLA cannot tile all that it fuses for Triton.
+            "xla_gpu_enable_triton_gemm": False,
             "xla_gpu_deterministic_ops": program.deterministic,
         }
