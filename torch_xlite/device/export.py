@@ -80,7 +80,7 @@ def _capture(
     tape.synchronize()
     with tape.lock:
         recording = subgraph.record(tape, attempt, inputs)
-        found = [(tape.read(slot), where) for slot, where, _ in recording.others()]
+        found = [(tape.read(slot), where) for slot, where, _ in recording.others]
         constants = [
             np.zeros(*where.spec) if value is None else read_host(value, where, 0).copy()
             for value, where in found

@@ -94,7 +94,7 @@ def _apply(
     outs: Sequence[tuple[Spec, torch.dtype]],
 ) -> list[Tensor]:
     """The rule takes a part for each recording, and then a list of arrays for each group."""
-    graphs, others = [r.subgraph() for r in recordings], [r.others() for r in recordings]
+    graphs, others = [r.subgraph() for r in recordings], [r.others for r in recordings]
     sizes, lengths = list(map(len, (*groups, *others))), [len(r.words) // 8 for r in recordings]
     count = len(groups)
 

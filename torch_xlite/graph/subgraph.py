@@ -1,5 +1,7 @@
 """A function of tensors as a function of JAX arrays, by recording its ops once."""
 
+import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -53,7 +55,8 @@ class Subgraph(NamedTuple):
         return [layout.read(storages.get(slot), where) for slot, where, _ in self.outputs], found
 
 
-class Recording(NamedTuple):
+@dataclasses.dataclass
+class Recording:
     """The ops of one call, which have not run."""
 
     capture: Capture
@@ -71,11 +74,12 @@ class Recording(NamedTuple):
     @property
     def mutates(self) -> bool:
         """Whether it writes to a tensor that it has not made."""
-        given = {place.slot for place in (*self.inputs, *self.others())}
+        given = {place.slot for place in (*self.inputs, *self.others)}
         oldest = min((place.slot for place in self.inputs), default=0)
         written = (entry[1][o.position] for entry in self.capture.entries for o in entry[0].mutated)
         return any(slot in given or slot < oldest for slot in written)
 
+    @functools.cached_property
     def others(self) -> list[Place]:
         """The storages that it reads and has neither been given nor made."""
         known, found = {*self.capture.constants, *(place.slot for place in self.inputs)}, {}
@@ -91,7 +95,7 @@ class Recording(NamedTuple):
 
     def subgraph(self) -> Subgraph:
         """It takes the inputs, and then the `others`."""
-        constants, given = self.capture.constants, [*self.inputs, *self.others()]
+        constants, given = self.capture.constants, [*self.inputs, *self.others]
         stored = {slot: Stored(Spec(value.shape, value.dtype)) for slot, value in constants.items()}
         stored |= {
             p.slot: Stored(layout.stored_spec(p.layout)) for p in given if not p.layout.empty

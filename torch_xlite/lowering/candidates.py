@@ -21,14 +21,8 @@ class _Candidate(NamedTuple):
 class Kernels:
     """For each rule or step, one backend's candidates in the order in which they are tried."""
 
-    def __init__(self, inherited: "Kernels | None" = None) -> None:
-        self._inherited = inherited
+    def __init__(self) -> None:
         self.table: dict[Callable[..., Any], list[_Candidate]] = defaultdict(list)
-
-    def of(self, portable: Callable[..., Any]) -> list[_Candidate]:
-        return self.table.get(portable, []) + (
-            self._inherited.of(portable) if self._inherited else []
-        )
 
     def replaces(
         self, portable: Callable[..., Any], when: Callable[..., bool] = lambda: True
@@ -46,8 +40,7 @@ class Kernels:
         return register
 
     def names(self) -> set[str]:
-        own = {each.function.__name__ for found in self.table.values() for each in found}
-        return own | self._inherited.names() if self._inherited else own
+        return {each.function.__name__ for found in self.table.values() for each in found}
 
     @contextlib.contextmanager
     def chosen(self) -> Iterator[None]:
@@ -64,10 +57,10 @@ _chosen: contextvars.ContextVar[Kernels] = contextvars.ContextVar("kernels")
 def call(portable: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call the first candidate that accepts these arguments, or else the portable function."""
     kernels = _chosen.get(None)
-    if kernels is not None and (found := kernels.of(portable)):
+    if kernels is not None and portable in kernels.table:
         bound = inspect.signature(portable).bind(*args, **kwargs)
         bound.apply_defaults()
-        for function, when in found:
+        for function, when in kernels.table[portable]:
             if not modes.is_disabled(function.__name__) and _by_name(when, bound.arguments):
                 return _by_name(function, bound.arguments)
     return portable(*args, **kwargs)

@@ -46,6 +46,8 @@ def resample(x: Array, tables: Sequence[Table | None]) -> Array:
 
 def resample_backward(grad: Array, tables: Sequence[Table], shape: Sequence[int]) -> Array:
     """The gradient of `resample` for an input of this shape."""
+    if grad.size == 0:
+        return jnp.zeros(shape, grad.dtype)
     for axis, table in enumerate(tables, grad.ndim - len(tables)):
         grad = _apply_transposed(grad, table, axis, shape[axis])
     return grad

@@ -17,7 +17,7 @@ from jax import Array, lax
 from torch_xlite.backends.rounding import Rounding
 from torch_xlite.ir.primitives import VIEWS, Node, Value
 
-_REWRITTEN = ("div", "log", "pow", "sqrt")
+_REWRITTEN = ("log", "pow")
 """The simplifier looks at what computes their operands."""
 _FOLDED = ("add", "mul", "sub")
 """It looks for constants and masks among theirs."""

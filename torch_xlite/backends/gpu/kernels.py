@@ -14,13 +14,16 @@ from torch_xlite.lowering.rules import attention as rules
 MAX_WIDTH = 128
 
 kernels = Kernels()
-with_cudnn_attention = Kernels(kernels)
+with_cudnn_attention = Kernels()
 """For Ampere and later."""
 
 
-@kernels.replaces(precision.of_products, when=lambda allowed: allowed == "tf32")
 def tensor_float() -> str:
     return "tensorfloat32"
+
+
+for _table in (kernels, with_cudnn_attention):
+    _table.replaces(precision.of_products, when=lambda allowed: allowed == "tf32")(tensor_float)
 
 
 def _suits_cudnn(q: Array, k: Array, causal: bool, attn_mask: Array | None) -> bool:

@@ -39,8 +39,6 @@ def _lower_pad(kind: str, source: Callable[[np.ndarray, int], np.ndarray]) -> No
         *(getattr(aten, f"{kind}_pad{rank}d_backward") for rank in (1, 2, 3)), promote=Promote.WIDEN
     )
     def pad_backward(grad: Array, x: Spec, padding: Ints) -> Array:
-        if grad.size == 0:
-            return jnp.zeros(x.shape, grad.dtype)
         return resample_backward(grad, tables(x.shape, padding), x.shape)
 
 

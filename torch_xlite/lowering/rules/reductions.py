@@ -1,7 +1,7 @@
 """Sums, extremes, norms and moments over any dimensions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,16 @@ from torch import Tensor
 
 from torch_xlite.lowering import means
 from torch_xlite.lowering.elementwise import quotient
-from torch_xlite.lowering.padding import Extent, Padded, Padding, along, highest, lowest, told
+from torch_xlite.lowering.padding import (
+    Extent,
+    Padded,
+    Padding,
+    along,
+    filling,
+    highest,
+    lowest,
+    told,
+)
 from torch_xlite.lowering.promotion import Promote, convert, is_inexact, widen
 from torch_xlite.lowering.registry import lowers
 from torch_xlite.lowering.shapes import axes
@@ -132,20 +141,12 @@ def aminmax(x: Array, dim: int | None = None, keepdim: bool = False) -> tuple[Ar
     return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
 
-def _padded_truth(neutral: int, call: Padded) -> Array:
-    return call.run(x=call.filled("x", neutral))
-
-
-@lowers(
-    aten.any.default, aten.any.dim, aten.any.dims, padding=Padding(partial(_padded_truth, 0), True)
-)
+@lowers(aten.any.default, aten.any.dim, aten.any.dims, padding=filling(True, x=0))
 def any_(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.any(x != 0, () if dim == () else axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowers(
-    aten.all.default, aten.all.dim, aten.all.dims, padding=Padding(partial(_padded_truth, 1), True)
-)
+@lowers(aten.all.default, aten.all.dim, aten.all.dims, padding=filling(True, x=1))
 def all_(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return ~any_(x == 0, dim, keepdim)
 
@@ -211,41 +212,19 @@ def var_mean(
     return squares / freedom, average.reshape(squares.shape)
 
 
-@lowers(aten.var.correction, promote=Promote.WIDEN, padding=told())
-def var(
-    x: Array,
-    dim: Dims = None,
-    *,
-    correction: float | None,
-    keepdim: bool,
-    extent: Extent | None = None,
-) -> Array:
-    return var_mean(x, dim, correction=correction, keepdim=keepdim, extent=extent)[0]
+def _lower_spread(op: Any, results: Callable[[Array, Array], Any]) -> None:
+    """`results` takes the variance and the mean."""
+
+    @lowers(op, promote=Promote.WIDEN, padding=told())
+    def spread(
+        x: Array, dim: Dims, *, correction: float | None, keepdim: bool, extent: Any = None
+    ) -> Any:
+        return results(*var_mean(x, dim, correction=correction, keepdim=keepdim, extent=extent))
 
 
-@lowers(aten.std_mean.correction, promote=Promote.WIDEN, padding=told())
-def std_mean(
-    x: Array,
-    dim: Dims = None,
-    *,
-    correction: float | None,
-    keepdim: bool,
-    extent: Extent | None = None,
-) -> tuple[Array, Array]:
-    variance, average = var_mean(x, dim, correction=correction, keepdim=keepdim, extent=extent)
-    return jnp.sqrt(variance), average
-
-
-@lowers(aten.std.correction, promote=Promote.WIDEN, padding=told())
-def std(
-    x: Array,
-    dim: Dims = None,
-    *,
-    correction: float | None,
-    keepdim: bool,
-    extent: Extent | None = None,
-) -> Array:
-    return std_mean(x, dim, correction=correction, keepdim=keepdim, extent=extent)[0]
+_lower_spread(aten.var.correction, lambda variance, _: variance)
+_lower_spread(aten.std.correction, lambda variance, _: jnp.sqrt(variance))
+_lower_spread(aten.std_mean.correction, lambda variance, average: (jnp.sqrt(variance), average))
 
 
 def _padded_norm(call: Padded) -> Array:

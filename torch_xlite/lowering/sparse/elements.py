@@ -171,7 +171,8 @@ def mul(x: Any, y: Any) -> Tensor:
     if (shape := torch.broadcast_shapes(x.shape, y.shape)) != x.shape:
         x = laid_out_as(x, torch._sparse_broadcast_to(coo(x), shape))
     if is_dense(y):
-        return _with_values(x, coo(x)._values() * _at(y, coo(x)))
+        entries = coo(x)
+        return _with_values(x, entries._values() * _at(y, entries))
     _check_shapes(x, y)
     a, b = coo(x).coalesce(), coo(y).coalesce()
     ours, theirs = matches(positions(b), positions(a))

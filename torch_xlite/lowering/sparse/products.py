@@ -27,7 +27,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
         return laid_out_as(a, sparse_product(coo(a), coo(b)))
     if a.layout == torch.sparse_csr and a.is_floating_point() and b.numel():
         return _weighted_rows(b, a.crow_indices(), a.col_indices(), a.values())
-    (rows, columns), values = coo(a)._indices(), coo(a)._values()
+    entries = coo(a)
+    (rows, columns), values = entries._indices(), entries._values()
     if not (a.is_floating_point() and b.numel()):
         return b.new_zeros(len(a), b.shape[1]).index_add_(0, rows, values[:, None] * b[columns])
     if not (a.is_sparse and a.is_coalesced()):
@@ -89,9 +90,9 @@ def bmm(a: Tensor, b: Tensor) -> Tensor:
 def sampled_addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     if x.ndim != 2 or a.ndim != 2 or x.shape != (len(a), b.shape[-1]) or a.shape[1] != len(b):
         raise NotImplementedError("xlite's sampled_addmm takes three matrices whose sizes fit")
-    rows, columns = coo(x)._indices()
+    rows, columns = indices = coo(x)._indices()
     values = _plus(x.values(), (a[rows] * b.t()[columns]).sum(1), beta, alpha)
-    return sparse_mask(make(coo(x)._indices(), values, x.shape, True), x)
+    return sparse_mask(make(indices, values, x.shape, True), x)
 
 
 @kernel("_sparse_mm.reduce", keys=["Autograd"])
