@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -77,21 +78,28 @@ def takes_part(name: str, case: Case) -> bool:
     return suits and importlib.util.find_spec(peer.module) is not None
 
 
-def measure(case: Case, caches: str, options: argparse.Namespace) -> Row:
-    """The figures of each peer that can run the case. They take turns."""
-    names = [
-        name for name in dict.fromkeys(["xlite", "eager", *options.peers]) if takes_part(name, case)
-    ]
+def measured(
+    group: Sequence[Case], caches: str, options: argparse.Namespace
+) -> Iterator[tuple[Case, Row]]:
+    """The workers of these cases start side by side. Nothing is timed until all have."""
+    names = dict.fromkeys(["xlite", "eager", *options.peers])
+    jobs = [(name, case) for case in group for name in names if takes_part(name, case)]
+    tuning(caches)
     with contextlib.ExitStack() as stack:
-        started = {name: stack.enter_context(Worker(name, case, caches, options)) for name in names}
-        workers = {name: worker for name, worker in started.items() if worker.figures}
-        rounds = [
-            {
-                name: statistics.median(worker.burst(options.seconds))
-                for name, worker in workers.items()
-            }
-            for _ in range(options.rounds)
-        ]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            started = pool.map(lambda job: Worker(*job, caches, options), jobs)
+            workers = dict(zip(jobs, map(stack.enter_context, started)))
+        for case in group:
+            able = {name: w for (name, of), w in workers.items() if of == case and w.figures}
+            yield case, measure(able, options)
+
+
+def measure(workers: dict[str, Worker], options: argparse.Namespace) -> Row:
+    """The figures of each peer. They take turns."""
+    rounds = [
+        {name: statistics.median(worker.burst(options.seconds)) for name, worker in workers.items()}
+        for _ in range(options.rounds)
+    ]
     times = {name: [each[name] for each in rounds] for name in workers}
     return {
         name: workers[name].figures | {"step": min(each), "spread": max(each) / min(each) - 1}
@@ -153,6 +161,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.3, help="the length of each burst")
     parser.add_argument("--patience", type=float, default=600, help="seconds for three steps")
+    parser.add_argument("--together", type=int, default=1, help="rows that start side by side")
     parser.add_argument("--output", type=Path, default=Path("build/steps.json"))
     options = parser.parse_args()
 
@@ -167,14 +176,17 @@ def main() -> None:
     options.output.parent.mkdir(parents=True, exist_ok=True)
     rows = {}
     with tempfile.TemporaryDirectory() as caches:
-        for case in cases(options.only, options.sizes, options.dtypes):
-            rows[case] = measure(case, caches, options)
-            print(line(case, rows[case]), flush=True)
+        every = list(cases(options.only, options.sizes, options.dtypes))
+        groups = (every[i:][: options.together] for i in range(0, len(every), options.together))
+        for case, row in (each for group in groups for each in measured(group, caches, options)):
+            rows[case] = row
+            print(line(case, row) if "xlite" in row else f"| {label(case)} **(failed)** |", flush=True)
             options.output.write_text(
                 json.dumps({label(c): row for c, row in rows.items()}, indent=1)
             )
-    print(summary(rows))
-    sys.exit(not all(is_right(case, row) for case, row in rows.items()))
+    ran = {case: row for case, row in rows.items() if "xlite" in row}
+    print(summary(ran))
+    sys.exit(len(ran) < len(rows) or not all(is_right(case, row) for case, row in rows.items()))
 
 
 if __name__ == "__main__":

@@ -336,6 +336,23 @@ def test_running_out_of_memory_under_a_cap():
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="The cap is Linux's")
+def test_a_result_leaves_memory_for_the_compiler():
+    script = """
+        import pytest, resource, torch, torch_xlite
+        column = torch.ones(2**13, 1).to("xlite")
+        first = column + column.t()
+        torch.xlite.synchronize()
+
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**28 + 2**24, resource.RLIM_INFINITY))
+        second = column + column.t()
+        pytest.raises(torch.OutOfMemoryError, torch.xlite.synchronize)
+        assert first[-1, -1].item() == 2
+    """
+    run_script(script, MALLOC_ARENA_MAX="1", XLITE_STRICT="1")
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="The cap is Linux's")
 def test_running_out_of_memory_in_the_first_tier():
     script = """
         import pytest, resource, torch, torch_xlite

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import os
 import resource
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import jax
 import pytest
 import torch
-from support import forget_programs, op_by_op, replayed
+from support import forget_programs, op_by_op, replayed, run_script
 
 from torch_xlite.compiler import cache
 from torch_xlite.graph import tape
@@ -151,6 +152,19 @@ def test_deleting_a_tensor_gives_its_memory_back():
     del x
     torch.xlite.empty_cache()
     assert before - resident() > 120 * MIB
+
+
+def test_memory_within_the_heap_is_given_back_too():
+    script = """
+        import torch, torch_xlite
+        from test_long_runs import MIB, resident
+        many = [torch.ones(MIB // 64, device="xlite") for _ in range(2048)]
+        before = resident()
+        del many[:-1]
+        torch.xlite.empty_cache()
+        assert before - resident() > 100 * MIB
+    """
+    run_script(script, PYTHONPATH=os.pathsep.join(sys.path))
 
 
 def test_arrays_from_jax_do_not_pile_up(monkeypatch):

@@ -66,7 +66,7 @@ def execute(executable: Any, arguments: list[jax.Array], handlers: list[Any]) ->
         return executable.execute_sharded(arguments).consume_with_handlers(handlers)
     results = executable.execute(arguments)
     handlers[:] = [
-        xla_client.array_result_handler(_aval(x.shape, x.dtype), x.sharding, True, True)
+        xla_client.array_result_handler(_aval(x.shape, x.dtype), x.sharding, committed=True)
         for x in results
     ]
     return results

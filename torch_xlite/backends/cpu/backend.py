@@ -5,6 +5,7 @@ denormal numbers. It runs a program on the thread that calls it.
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
@@ -65,6 +66,7 @@ class CpuBackend(Backend):
 
     def release(self) -> None:
         self.pool.clear()
+        ctypes.CDLL(None).malloc_trim(0)  # Or what was freed within the heap would stay resident.
 
     def to_jax(self, array: Array) -> Array:
         theirs = jax.local_devices(backend="cpu")[self.index]

@@ -70,7 +70,8 @@ class Pool:
         spares = [self._idle[size].pop() if self._idle[size] else None for size in buffers.spares]
         if missing := sum(size for size, got in zip(buffers.spares, spares) if got is None):
             self.clear()  # So that no more is ever kept than one program has needed.
-            self.ensure_room(missing)
+        missing += sum(spec.nbytes for spec, got in zip(buffers.blanks, blanks) if got is None)
+        self.ensure_room(missing)
         return [
             *(self._blank(s) if got is None else got for s, got in zip(buffers.blanks, blanks)),
             *(self._spare(s) if got is None else got for s, got in zip(buffers.spares, spares)),
