@@ -180,7 +180,9 @@ def main() -> None:
         groups = (every[i:][: options.together] for i in range(0, len(every), options.together))
         for case, row in (each for group in groups for each in measured(group, caches, options)):
             rows[case] = row
-            print(line(case, row) if "xlite" in row else f"| {label(case)} **(failed)** |", flush=True)
+            print(
+                line(case, row) if "xlite" in row else f"| {label(case)} **(failed)** |", flush=True
+            )
             options.output.write_text(
                 json.dumps({label(c): row for c, row in rows.items()}, indent=1)
             )

@@ -20,7 +20,7 @@ struct Slot {
   c10::DeviceIndex device;
   // The GIL guards these.
   c10::Storage host = {};
-  at::Tensor made = {};  // The kernel's result that `host` came with, which serves its readers.
+  at::Tensor made = {};  // Over `host`, for its readers. A write drops it.
   bool on_tape = false;
   int pins = 0;  // While there are any, it stays on the tape.
 };

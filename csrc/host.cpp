@@ -63,6 +63,7 @@ at::Tensor twin(const Operand& operand) {
                                                     tensor.storage_offset());
   if (tensor.is_conj()) made._set_conj(true);
   if (tensor.is_neg()) made._set_neg(true);
+  if (!operand.written) slot.made = made;
   return made;
 }
 
@@ -90,10 +91,8 @@ void follow(const at::Tensor& tensor, const at::Tensor& twin) {
   }
   auto& slot = slot_of(storage);
   const bool moved = slot.host.unsafeGetStorageImpl() != twin.storage().unsafeGetStorageImpl();
-  if (moved && !slot.on_tape) {
-    slot.host = twin.storage();
-    slot.made.reset();
-  }
+  if (moved && !slot.on_tape) slot.host = twin.storage();
+  slot.made.reset();
   if (tensor.is_conj() != twin.is_conj()) tensor._set_conj(twin.is_conj());
   if (tensor.sizes() != twin.sizes() || tensor.strides() != twin.strides()) {
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(twin.sizes(), twin.strides(),
@@ -108,6 +107,7 @@ Pinned::Pinned(c10::ArrayRef<Operand> operands, py::handle (*hosts)(c10::DeviceI
     if (slot.host) {
       slot.made.reset();
       hosts(slot.device)[py::int_(slot.id)] = twin(operand);
+      slot.made.reset();
       slot.host = {};
     }
     slot.on_tape = true;

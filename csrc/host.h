@@ -9,13 +9,14 @@
 namespace xlite {
 
 // A CPU tensor over the memory of a slot that is not on the tape. The caller holds the GIL.
+// Reads in a row get the same object, and no read after a write does, so it stands for the values.
 at::Tensor twin(const Operand& operand);
 
 // An xlite tensor that takes over the memory of a kernel's result. It copies one that has gaps or
 // is shared: a few kernels return an argument, a view of one, or one tensor twice.
 at::Tensor adopt(at::Tensor result, c10::DeviceIndex device);
 
-// Gives the tensor the shape and memory that a kernel has left its twin with.
+// After a write, gives the tensor the shape and memory that the kernel has left its twin with.
 void follow(const at::Tensor& tensor, const at::Tensor& twin);
 
 // Gives slots to the tape, as twins in its dictionary `hosts`, and keeps them there for a while.

@@ -88,11 +88,14 @@ std::shared_ptr<Op> find_op(const c10::OperatorHandle& handle) {
 // What stands for the op in a key.
 int64_t identity(const Op& op) {
   if (!op.multiplies) return op.id;
-  const auto allowed = [](at::Float32Op kind) {
-    const auto precision = at::globalContext().float32Precision(at::Float32Backend::CUDA, kind);
-    return int64_t{precision == at::Float32Precision::TF32};
+  const auto allows = [](at::Float32Backend backend, at::Float32Op kind, at::Float32Precision low) {
+    return int64_t{at::globalContext().float32Precision(backend, kind) == low};
   };
-  return op.id | allowed(at::Float32Op::MATMUL) << 62 | allowed(at::Float32Op::CONV) << 61;
+  using enum at::Float32Backend;
+  using enum at::Float32Op;
+  using enum at::Float32Precision;
+  return op.id | allows(CUDA, MATMUL, TF32) << 62 | allows(CUDA, CONV, TF32) << 61 |
+         allows(MKLDNN, MATMUL, BF16) << 60;
 }
 
 std::shared_ptr<Plan> cached_plan(const Call& call) {

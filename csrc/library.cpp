@@ -38,14 +38,20 @@ struct Call {
   c10::OperatorHandle op;
   std::vector<ffi::AnyBuffer> operands, results;
   // For each of the schema's arguments: -1 for None, 1 or 0 for the next operand, which is cut or
-  // is not, and otherwise a count followed by that many integers, or by the bits of a float.
+  // is not, and otherwise a count followed by that many integers or letters, or a float's bits.
   Ints arguments;
   // For each result, which of the op's returns it takes.
   Ints returns;
   int64_t pieces;
   bool channels_last;
+  // Empty, or what the results are clamped to as they are copied.
+  ffi::Span<const double> limits;
 
   at::Tensor tensor(const ffi::AnyBuffer& buffer, bool cut, int64_t piece) const {
+    if (buffer.element_type() == ffi::U64) {  // The address of a tensor that Python keeps alive.
+      auto* impl = *static_cast<c10::TensorImpl**>(buffer.untyped_data());
+      return at::Tensor(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(impl));
+    }
     auto sizes = buffer.dimensions();
     at::Tensor whole = at::from_blob(buffer.untyped_data(), {sizes.begin(), sizes.size()},
                                      scalar_type(buffer.element_type()));
@@ -71,6 +77,10 @@ struct Call {
           stack.emplace_back(values[0] != 0);
         } else if (is(c10::FloatType::get()) && !is(c10::IntType::get())) {
           stack.emplace_back(std::bit_cast<double>(values[0]));
+        } else if (is(c10::StringType::get())) {
+          stack.emplace_back(std::string(values.begin(), values.end()));
+        } else if (is(c10::ListType::create(c10::OptionalType::create(c10::NumberType::get())))) {
+          stack.emplace_back(c10::List<std::optional<at::Scalar>>());
         } else if (is(c10::ListType::ofBools())) {
           stack.emplace_back(std::vector<bool>(values.begin(), values.end()));
         } else if (is(c10::ListType::ofInts())) {
@@ -87,7 +97,9 @@ struct Call {
     torch::jit::Stack values = stack(piece);
     op.callBoxed(values);
     for (size_t i = 0; i < results.size(); ++i) {
-      tensor(results[i], true, piece).copy_(values.at(returns[i]).toTensor());
+      auto target = tensor(results[i], true, piece);
+      const auto& result = values.at(returns[i]).toTensor();
+      limits.size() ? at::clamp_out(target, result, limits[0], limits[1]) : target.copy_(result);
     }
   }
 };
@@ -134,10 +146,11 @@ ffi::Future schedule(ffi::ThreadPool pool, int64_t pieces, const Work& work) {
 
 ffi::Future start(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   std::string_view name, std::string_view overload, Ints arguments, Ints returns,
-                  int64_t pieces, bool channels_last) {
+                  int64_t pieces, bool channels_last, ffi::Span<const double> limits) {
   auto op = c10::Dispatcher::singleton().findSchemaOrThrow(std::string(name).c_str(),
                                                            std::string(overload).c_str());
-  auto call = std::make_shared<Call>(Call{op, {}, {}, arguments, returns, pieces, channels_last});
+  auto call =
+      std::make_shared<Call>(Call{op, {}, {}, arguments, returns, pieces, channels_last, limits});
   for (size_t i = 0; i < operands.size(); ++i) {
     call->operands.push_back(*operands.get<ffi::AnyBuffer>(i));
   }
@@ -157,7 +170,8 @@ XLA_FFI_DEFINE_HANDLER(kHandler, start,
                            .Attr<Ints>("arguments")
                            .Attr<Ints>("returns")
                            .Attr<int64_t>("pieces")
-                           .Attr<bool>("channels_last"));
+                           .Attr<bool>("channels_last")
+                           .Attr<ffi::Span<const double>>("limits"));
 
 // With one more dimension, for the bytes of each element.
 at::Tensor bytes_of(const ffi::AnyBuffer& buffer) {

@@ -23,6 +23,10 @@ PYBIND11_MODULE(_C, m) {
     const xlite::KeepingDenormals denormals;
     return function();
   });
+  m.def("on_one_thread", [](const pybind11::function& function) {
+    const xlite::OneThread alone;
+    return function();
+  });
   m.def("wrap_number", [](pybind11::handle number) {
     const auto value = torch::jit::toIValue(number, c10::NumberType::get());
     return at::native::wrapped_scalar_tensor(value.toScalar());

@@ -2,9 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from support import TestCase, instantiate, sample
+from support import TestCase, instantiate, put, sample
 from torch import func
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing._internal.common_utils import parametrize
 
 
 def attend(q, **options):
@@ -45,6 +46,25 @@ class TestAttentionKernels(TestCase):
             self.assertEqual(attend(q).cpu(), attend(q.cpu()))
             with self.assertRaisesRegex(RuntimeError, "No available kernel"):
                 attend(q, dropout_p=0.5)
+
+    @parametrize("masked", [False, True])
+    def test_a_large_call_drops_what_the_math_kernel_would(self, device, masked):
+        def run():
+            torch.xlite.manual_seed(2**63 + 5)
+            y = F.scaled_dot_product_attention(*inputs, mask, 0.25, not masked, enable_gqa=True)
+            gradients = torch.autograd.grad(y, inputs, inputs[0].detach())
+            return y.grad_fn.name(), put((y, gradients, torch.rand(3, device=device)), "cpu")
+
+        shapes = enumerate([(8, 2100), (2, 2000), (2, 2000)])
+        inputs = [sample(1, *shape, 4, seed=i).to(device).requires_grad_() for i, shape in shapes]
+        mask = (sample(2100, 2000) > -1).to(device) if masked else None
+        torch.xlite.reset_peak_memory_stats()
+        name, blocked = run()
+        self.assertLess(torch.xlite.max_memory_allocated() - torch.xlite.memory_allocated(), 2**25)
+        with sdpa_kernel(SDPBackend.MATH):
+            other, plain = run()
+        self.assertNotEqual(name, other)
+        self.assertEqual(blocked, plain)
 
     def test_the_fused_op_has_the_cpus_layouts_and_checks(self, device):
         fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

@@ -1,5 +1,6 @@
 """Each of the CPU backend's kernels against the portable rule, at a size where it is chosen."""
 
+import functools
 from unittest import mock
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from support import TestCase, filled, forget_programs, instantiate, put, run_script, sample
 from torch.testing._internal.common_utils import parametrize
 
+from torch_xlite.backends.cpu import host_products
 from torch_xlite.backends.cpu.backend import CpuBackend
 from torch_xlite.runtime import modes
 
@@ -42,6 +44,7 @@ def attend(q, k, v):
 
 QUERIES = [sample(1, heads, 2048, 4, seed=seed).double() for seed, heads in enumerate((4, 2, 2))]
 IMAGES = whole(4, 8, 24, 24), whole(8, 8, 3, 3, seed=1)
+WIDE = whole(3, 128, 24, 23), whole(130, 128, 3, 3, seed=1)
 # Coordinates in sixteenths make the weights of the neighbours exact.
 POINTS = whole(2, 4, 16, 16), (8 * sample(2, 70, 70, 2)).round() / 16
 ROWS = whole(40, 1001)
@@ -56,6 +59,8 @@ CASES = {
     "aten_convolution_backward": (with_gradients(F.conv2d), *IMAGES),
     "widened_convolution": (F.conv1d, *(x[:2, :2, 0].bfloat16() for x in IMAGES)),
     "convolution_by_patches": (with_gradients(F.conv2d), whole(1, 8, 5, 5), IMAGES[1]),
+    "winograd_convolution": (lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0], padding=(1, 2)), *WIDE),
+    "winograd_backward": (with_gradients(F.conv2d), *WIDE),
     "convolution_by_stencil": (lambda x, w: F.conv2d(x, w[:, :1], groups=8), *IMAGES),
     "aten_grid_sample": (lambda x, at: F.grid_sample(x, at, align_corners=False), *POINTS),
     "aten_grid_sample_backward": (
@@ -92,7 +97,8 @@ class TestKernels(TestCase):
         super().tearDown()
 
     def test_every_kernel_has_a_case(self, device):
-        self.assertEqual(set(CASES), CpuBackend.switches() - CpuBackend.patterns.names())
+        others = CpuBackend.patterns.names() | {"medium_precision", "narrowed_product"}
+        self.assertEqual(set(CASES), CpuBackend.switches() - others)
 
     @parametrize("name", CASES)
     def test_against_the_portable_rule(self, device, name):
@@ -106,6 +112,32 @@ class TestKernels(TestCase):
         (ours, chosen), (portable, _) = run(set()), run({"all"})
         self.assertEqual(ours, portable)
         self.assertTrue(chosen != run({name})[1], "The kernel was not chosen")
+
+    def test_winograd_keeps_infinities_and_is_as_exact_as_the_cpu(self, device):
+        x, weight = sample(*WIDE[0].shape), sample(*WIDE[1].shape, seed=1)
+        convolve = functools.partial(F.conv2d, padding=1)
+        exact, ours = convolve(x.double(), weight.double()), convolve(*put((x, weight), device))
+        self.assertLess((ours.cpu() - exact).std(), 1.5 * (convolve(x, weight) - exact).std())
+        self.assertFalse(torch.xlite.metrics().library_calls)
+        x, weight = WIDE[0].clone(), WIDE[1].abs() + 1
+        x[0, 0, 5, 5], x[1, 1, 0, 9] = torch.inf, torch.nan
+        self.assertMatchesCpu(convolve, device, x, weight)
+
+    @parametrize("slow_halves", [(), (torch.bfloat16,)])
+    def test_medium_precision_follows_the_flag_at_the_call(self, device, slow_halves):
+        a, b = sample(64, 70), sample(70, 80, seed=1)
+        exact, narrow = a @ b, a.bfloat16().float() @ b.bfloat16().float()
+        a, b = put((a, b), device)
+        forget_programs()
+        with mock.patch.object(host_products, "slow_halves", lambda: slow_halves):
+            before = a @ b
+            torch.set_float32_matmul_precision("medium")
+            try:
+                during = a @ b
+            finally:
+                torch.set_float32_matmul_precision("highest")
+            results = put((before, during, a @ b), "cpu")
+        self.assertEqual(results, (exact, exact if slow_halves else narrow, exact))
 
     def test_library_calls_are_counted(self, device):
         x = ROWS.to(device)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from jax import Array
 
+from torch_xlite.ir.steady import Derived
 from torch_xlite.lowering.checks import PASSED, Check, Failure
 from torch_xlite.runtime.dtypes import Spec
 
@@ -20,8 +21,8 @@ T = TypeVar("T")
 class Program:
     """A compiled graph, and how its arguments and results map to the graph's slots.
 
-    It takes the inputs, and then the words if there are any. It returns the outputs, and then an
-    array of one verdict for each check if there are any. A backend may add buffers after both.
+    It takes the inputs, the words if there are any, and the derived values. It returns the outputs,
+    and an array of one verdict for each check if there are any. A backend may add buffers to both.
     """
 
     inputs: tuple[int, ...]
@@ -32,6 +33,8 @@ class Program:
     """XLA's, unless the graph has no effect or has stages."""
     stages: tuple["Stage", ...] = ()
     checks: list[Check] = dataclasses.field(default_factory=list)
+    derived: tuple[tuple[Derived, tuple[int, ...]], ...] = ()
+    """Each with the places of its sources among the inputs."""
     buffers: Any = None
     """What its backend must know to give it those."""
     recycles: bool = False

@@ -11,11 +11,16 @@ from torch_xlite.backends.portable import Backend, Lowering
 from torch_xlite.backends.program import Program
 from torch_xlite.compiler import guards
 from torch_xlite.compiler.emit import emit
-from torch_xlite.ir import ops, primitives
+from torch_xlite.ir import ops, primitives, trees
 from torch_xlite.ir.bits import fit, reinterpret
 from torch_xlite.ir.graph import Graph
+from torch_xlite.ir.steady import Derived
 from torch_xlite.runtime.dtypes import Spec
 from torch_xlite.runtime.metrics import counts
+from torch_xlite.runtime.process import trim_heap
+
+LARGE = 100
+"""The compile of this many ops leaves tens of megabytes free in its threads' heaps."""
 
 
 def compile_graph(graph: Graph, backend: Backend) -> Program:
@@ -24,11 +29,15 @@ def compile_graph(graph: Graph, backend: Backend) -> Program:
         with backend.settings():
             program.executable = lowering.module.compile(lowering.options).runtime_executable()
         counts.compiles += 1
+    if len(graph.signatures) >= LARGE:
+        del lowering
+        trim_heap()
     return program
 
 
 def op_graph(graph: Graph, backend: Backend) -> ops.OpGraph:
-    return backend.patterns.apply(ops.build(graph))
+    with backend.settings():
+        return backend.patterns.apply(ops.build(graph))
 
 
 def lower(graph: Graph, backend: Backend) -> tuple[Program, Lowering]:
@@ -42,10 +51,14 @@ def lower(graph: Graph, backend: Backend) -> tuple[Program, Lowering]:
     outputs = tuple(dict.fromkeys([*donors, *results]))
     program = Program(inputs, outputs, tuple(results[slot] for slot in outputs))
     program.deterministic = any(signature.deterministic for signature in graph.signatures)
+    nodes = op_graph(graph, backend)
+    derived = dict.fromkeys(trees.leaves([node.arguments for node in nodes.nodes], Derived))
+    program.derived = tuple((each, tuple(map(inputs.index, each.slots))) for each in derived)
 
     def function(*arguments: Array) -> list[Array]:
-        storages, words = dict(zip(inputs, arguments)), arguments[len(inputs) :]
-        storages, found = emit(op_graph(graph, backend), graph, storages, *words or [None])
+        rest = iter(arguments)
+        storages, run_time = dict(zip(inputs, rest)), next(rest) if words else None
+        storages, found = emit(nodes, graph, storages, run_time, zip(derived, rest))
         program.checks = [check for check, _ in found]
         arrays = [
             fit(reinterpret(storages[slot], spec.dtype), spec.shape)
@@ -56,6 +69,7 @@ def lower(graph: Graph, backend: Backend) -> tuple[Program, Lowering]:
     specs = [stored[slot] for slot in inputs]
     if words := sum(signature.words for signature in graph.signatures):
         specs.append(Spec((words,), np.dtype(np.int64)))
+    specs += [each.spec for each in derived]
     with backend.settings():
         traced = guards.resolve(
             jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(*s) for s in specs))

@@ -1,6 +1,7 @@
 """Walks an op graph under a JAX trace, and calls each op's rule."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from torch_xlite.compiler.guards import Guards
 from torch_xlite.ir import layout, trees
 from torch_xlite.ir.graph import Graph
 from torch_xlite.ir.ops import Kind, Node, OpGraph, RunTimeNumber, Value, Word
+from torch_xlite.ir.steady import Derived
 from torch_xlite.lowering import checks
 from torch_xlite.lowering.checks import Check, OpFailed
 from torch_xlite.lowering.promotion import convert
@@ -18,11 +20,16 @@ from torch_xlite.runtime.dtypes import array_dtype
 
 
 def emit(
-    ops: OpGraph, graph: Graph, storages: dict[int, Array], words: Array | None
+    ops: OpGraph,
+    graph: Graph,
+    storages: dict[int, Array],
+    words: Array | None,
+    derived: Iterable[tuple[Derived, Array]] = (),
 ) -> tuple[dict[int, Array], list[tuple[Check, Array]]]:
     """The storages of the graph's outputs, and its checks with their verdicts."""
     with checks.collecting() as found:
-        arrays = {ops.inputs[slot]: array for slot, array in storages.items()}
+        arrays: dict[Any, Array] = {ops.inputs[slot]: array for slot, array in storages.items()}
+        arrays.update(derived)
         emitter = _Emitter(arrays, words, Guards(graph, found))
         for node in ops.nodes:
             op = graph.signatures[node.entry].op
@@ -36,14 +43,14 @@ def emit(
 
 
 class _Emitter:
-    def __init__(self, arrays: dict[Value, Array], words: Any, guards: Guards) -> None:
+    def __init__(self, arrays: dict[Value | Derived, Array], words: Any, guards: Guards) -> None:
         self.arrays, self.guards = arrays, guards
         self._word = functools.cache(lambda place: lax.index_in_dim(words, place, keepdims=False))
         # By its identity, a storage with what it was written as. Reading that back costs nothing.
         self._whole: dict[int, tuple[Array, layout.Layout, Array]] = {}
 
     def load(self, tree: Any) -> Any:
-        return trees.map_only(Value | Word | RunTimeNumber, self._load, tree)
+        return trees.map_only(Value | Derived | Word | RunTimeNumber, self._load, tree)
 
     def emit(self, node: Node) -> None:
         arguments = self.load(node.arguments)
@@ -84,7 +91,9 @@ class _Emitter:
             )
         return convert(array, value.spec.dtype)
 
-    def _load(self, leaf: Value | Word | RunTimeNumber) -> Array:
+    def _load(self, leaf: Value | Derived | Word | RunTimeNumber) -> Array:
+        if isinstance(leaf, Derived):
+            return self.arrays[leaf]
         if isinstance(leaf, Value):
             return self.arrays[leaf.current]
         if isinstance(leaf, Word):

@@ -16,9 +16,11 @@ from torch import Tensor
 
 from torch_xlite.integrations.imports import after_import, replace
 from torch_xlite.ir.calls import on_device
-from torch_xlite.lowering.rules.quantized import FEW_ROWS, STEP
+from torch_xlite.lowering.rules.quantized import FEW_ROWS, INT4_GROUPS, STEP
 
 _MODULE = "torchao.quantization"
+_NARROW = [getattr(torch, f"int{bits}") for bits in range(1, 5)]
+_SMALLEST_STEP = torch.finfo(torch.float32).eps
 
 
 def install() -> None:
@@ -60,25 +62,43 @@ def _linear(product: Callable[..., Tensor | None], original: Any, *call: Any) ->
 
 
 def _int8(rows: Tensor, weight: Any) -> Tensor | None:
-    data, scale = weight.qdata, weight.scale
-    if weight.act_quant_kwargs is not None or weight.act_pre_scale is not None:
-        return None  # It calls `safe_int_mm`.
+    data, scale, activations = weight.qdata, weight.scale, weight.act_quant_kwargs
+    if weight.act_pre_scale is not None:
+        return None
     if weight.block_size[1] < data.shape[1]:
-        return _in_groups(rows, weight)
+        return None if activations else _in_groups(rows, weight)
+    if activations and not _is_by_row(rows, weight):
+        return None  # It calls `safe_int_mm`.
     scales = scale.to(rows.dtype).view(-1).expand(len(data)).contiguous()
-    return torch._weight_int8pack_mm(rows.contiguous(), data.contiguous(), scales)
+    if not activations:
+        return torch._weight_int8pack_mm(rows.contiguous(), data.contiguous(), scales)
+    largest = torch.linalg.vector_norm(rows, math.inf, 1, keepdim=True)
+    steps = (largest / 127.5).float().clamp_(min=_SMALLEST_STEP)
+    levels = (rows * steps.reciprocal()).round_().clamp_(-128, 127).to(rows.dtype)
+    return torch._weight_int8pack_mm(levels.contiguous(), data.contiguous(), scales).mul_(steps)
+
+
+def _is_by_row(rows: Tensor, weight: Any) -> bool:
+    """Whether a few rows are quantized as by default. bfloat16 holds each of their levels."""
+    options = weight.act_quant_kwargs
+    default = options == type(options)(sys.modules[_MODULE].PerRow())
+    few = len(rows) <= FEW_ROWS and rows.dtype == torch.bfloat16
+    return few and default and weight.act_quant_scale is None
 
 
 def _intx(rows: Tensor, weight: Any) -> Tensor | None:
-    return _in_groups(rows, weight) if weight.activation_quantization is None else None
+    if weight.activation_quantization is not None:
+        return None
+    fits = weight.target_dtype in _NARROW and weight.block_size[1] in INT4_GROUPS
+    packs = fits and rows.dtype == torch.bfloat16 and len(weight.qdata) % STEP == 0
+    return _in_groups(rows, weight, packs)
 
 
-def _in_groups(rows: Tensor, weight: Any) -> Tensor | None:
+def _in_groups(rows: Tensor, weight: Any, packs: bool = False) -> Tensor | None:
     """With more rows, the copy costs little beside the product."""
     data, scale, zero = weight.qdata, weight.scale, weight.zero_point
-    if len(rows) > FEW_ROWS or weight.block_size[0] != 1 or math.prod(weight.block_size) == 1:
+    many = len(rows) > FEW_ROWS and not packs
+    if many or weight.block_size[0] != 1 or weight.block_size[1] == 1 or scale.ndim != 2:
         return None
-    groups = len(data), -1
-    return torch.ops.xlite.grouped_mm(
-        rows, data, scale.view(groups), zero if zero is None else zero.view(groups)
-    )
+    op = torch.ops.xlite.int4_mm if packs else torch.ops.xlite.grouped_mm
+    return op.default(rows, data, scale, zero)

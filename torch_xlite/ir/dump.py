@@ -6,6 +6,7 @@ from torch_xlite.ir import trees
 from torch_xlite.ir.graph import Graph
 from torch_xlite.ir.layout import Layout
 from torch_xlite.ir.ops import Kind, Node, OpGraph, RunTimeNumber, Value, Word
+from torch_xlite.ir.steady import Derived
 from torch_xlite.runtime.dtypes import Spec
 
 
@@ -43,6 +44,8 @@ class _Printer:
             return (
                 self.show(word) if isinstance(word, Word) else repr(value.number.read(value.words))
             )
+        if isinstance(value, Derived):
+            return f"steady({', '.join(f's{slot}' for slot in value.slots)})"
         if isinstance(value, Word):
             return f"${value.place}"
         if isinstance(value, Layout):

@@ -43,6 +43,10 @@ class Value:
     otherwise: "Value | None" = None
     """What it is if the rule gives None for it, instead of zeros."""
     replacement: "Value | None" = None
+    readers: "list[Node | None]" = dataclasses.field(default_factory=list)
+    """As the graph was built. None stands for its outputs."""
+    steady_slot: int | None = None
+    """For an input that outlives the program unchanged."""
 
     @property
     def current(self) -> "Value":
@@ -121,7 +125,14 @@ def build(graph: Graph) -> OpGraph:
         for slot, storage in before.items():
             if storage is not None:
                 frame.set(slot, frame.add(Kind.KEEP, storage, frame.storages[slot], born.get(slot)))
-    return OpGraph(inputs, frame.nodes, {slot: frame.storages[slot] for slot in graph.results()})
+    outputs = {slot: frame.storages[slot] for slot in graph.results()}
+    built = OpGraph(inputs, frame.nodes, outputs).pruned()
+    for node in (*built.nodes, None):
+        for value in node.inputs if node else outputs.values():
+            value.readers.append(node)
+    for slot in inputs.keys() - outputs.keys():
+        inputs[slot].steady_slot = None if graph.dead[slot] else slot
+    return built
 
 
 def expand(node: Node) -> list[Node]:

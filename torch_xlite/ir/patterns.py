@@ -21,16 +21,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Op:
     """Matches a node by its first arguments: each is another `Op`, a name to bind, or `...`.
 
-    The inner nodes must have no check, since they go if nothing else needs them.
+    The inner nodes must have no check, since they go if nothing else needs them. `name` binds the
+    node itself.
     """
 
-    def __init__(self, op: OpOverload | Kind, *arguments: Any) -> None:
-        self.op, self.arguments = op, arguments
+    def __init__(self, op: OpOverload | Kind, *arguments: Any, name: str | None = None) -> None:
+        self.op, self.arguments, self.name = op, arguments, name
 
     def match(self, node: Node | None, names: dict[str, Any], nodes: list[Node]) -> bool:
         if node is None or node.op is not self.op:
             return False
         nodes.append(node)
+        names |= {self.name: node} if self.name else {}
         for wanted, given in zip(self.arguments, node.arguments):
             argument = trees.map_only(Value, lambda value: value.current, given)
             if isinstance(wanted, str):
@@ -43,7 +45,7 @@ class Op:
 
 
 class Patterns:
-    """For each op, its rewrites in the order in which they are tried."""
+    """For each op, its rewrites in the order in which they are tried, inherited ones first."""
 
     def __init__(self, *inherited: "Patterns") -> None:
         self._inherited = inherited
@@ -73,9 +75,9 @@ class Patterns:
         return graph._replace(nodes=nodes).pruned()
 
     def _candidates(self, op: Any) -> Iterator[tuple[Op, Callable[..., Any]]]:
-        yield from self._table.get(op, ())
         for table in self._inherited:
             yield from table._candidates(op)
+        yield from self._table.get(op, ())
 
     def _rewritten(self, node: Node) -> Iterator[Node]:
         for pattern, function in self._candidates(node.op):
@@ -91,6 +93,7 @@ class Patterns:
                 yield from self._rewritten(new)
             else:
                 node.outputs[0].replacement = new
+                new.readers += node.outputs[0].readers
             return
         if isinstance(node.rule, Expansion):
             for part in ops.expand(node):

@@ -61,10 +61,15 @@ def philox(counter: Words, key: Words) -> Words:
 @functools.partial(jax.jit, static_argnames="shape")  # Traces the rounds once for each shape.
 def blocks(rng: Stream, shape: tuple[int, ...], turn: Any = 0) -> Words:
     """Each element's four words. An element that needs more takes another turn."""
-    position = rng.offset + lax.iota(np.uint64, math.prod(shape)).reshape(shape)
-    counter = position, position >> 32, jnp.asarray(turn, np.uint64), jnp.zeros((), np.uint64)
     seed = jnp.broadcast_to(rng.seed, shape)  # As a scalar it would get a kernel of its own.
-    return philox(counter, (seed, seed >> 32))
+    elements = lax.iota(np.uint64, math.prod(shape)).reshape(shape)
+    return blocks_at(rng._replace(seed=seed), elements, turn)
+
+
+def blocks_at(rng: Stream, elements: Array, turn: Any = 0) -> Words:
+    position = rng.offset + elements
+    counter = position, position >> 32, jnp.asarray(turn, np.uint64), jnp.zeros((), np.uint64)
+    return philox(counter, (rng.seed, rng.seed >> 32))
 
 
 def draw(
@@ -142,4 +147,8 @@ def keep_mask(rng: Stream, shape: tuple[int, ...], p: Any) -> Array:
     limit = keep_limit(jnp.asarray(p, np.float64))
     if limit.ndim:
         return draw(rng, shape, lambda words: words[0].astype(np.uint32)) < limit
-    return draw(rng, shape, lambda words: words[0] < jnp.ceil(limit).astype(np.uint64))
+    return draw(rng, shape, lambda words: keeps(words, p))
+
+
+def keeps(words: Words, p: Any) -> Array:
+    return words[0] < jnp.ceil(keep_limit(jnp.asarray(p, np.float64))).astype(np.uint64)

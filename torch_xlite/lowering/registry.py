@@ -203,11 +203,12 @@ class Applied:
     parameters: Sequence[Parameter]
     common: np.dtype | None
     outs: tuple[Any, ...]
-    allowed: str | None = None
+    allowed: precision.Allowed | None = None
     """The precision that its products were allowed at the call."""
 
     def __call__(self, *rest: Any) -> tuple[Any, ...]:
-        with jax.default_matmul_precision(precision.of_products(self.allowed or "ieee")):
+        allowed = self.allowed or precision.Allowed()
+        with jax.default_matmul_precision(precision.of_products(allowed)):
             return self.rule.apply(self.parameters, self.common, self.outs, *rest)
 
 

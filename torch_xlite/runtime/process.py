@@ -1,5 +1,6 @@
 """What the process can and cannot do: fork after XLA has started, and take more memory."""
 
+import ctypes
 import os
 
 from torch_xlite import _compat
@@ -34,3 +35,8 @@ def is_out_of_memory(error: Exception) -> bool:
     """Whether NumPy, XLA or PyTorch's CPU allocator raised this for want of memory."""
     signs = "RESOURCE_EXHAUSTED", "Out of memory", "DefaultCPUAllocator"
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def trim_heap() -> None:
+    """Give what was freed within malloc's heaps back to the system."""
+    ctypes.CDLL(None).malloc_trim(0)

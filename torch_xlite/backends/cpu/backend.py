@@ -5,7 +5,6 @@ denormal numbers. It runs a program on the thread that calls it.
 """
 
 import contextlib
-import ctypes
 import functools
 import os
 import threading
@@ -22,16 +21,19 @@ from torch_xlite import _compat
 from torch_xlite.backends.cpu import denormals, host_kernels, host_memory, interpreter, library
 from torch_xlite.backends.cpu.buffers import MIN_CHECKED, Buffers, Pool
 from torch_xlite.backends.cpu.kernels import kernels
+from torch_xlite.backends.cpu.memo import memo
+from torch_xlite.backends.cpu.patterns import patterns
 from torch_xlite.backends.cpu.restate import LIBRARY_FORMS, restate
 from torch_xlite.backends.portable import Backend, Compile, HostKernel, Lowering, Outcome
 from torch_xlite.backends.program import Program
 from torch_xlite.ir.signature import Entry
 from torch_xlite.lowering.schemas import OpOverload
 from torch_xlite.runtime import environment
+from torch_xlite.runtime.process import trim_heap
 
 
 class CpuBackend(Backend):
-    kernels = kernels
+    patterns, kernels = patterns, kernels
     interprets, pads = True, False
 
     def __init__(self, index: int, threads: int) -> None:
@@ -66,7 +68,8 @@ class CpuBackend(Backend):
 
     def release(self) -> None:
         self.pool.clear()
-        ctypes.CDLL(None).malloc_trim(0)  # Or what was freed within the heap would stay resident.
+        memo.clear()
+        trim_heap()
 
     def to_jax(self, array: Array) -> Array:
         theirs = jax.local_devices(backend="cpu")[self.index]
@@ -97,6 +100,11 @@ class CpuBackend(Backend):
 
     def execute(self, program: Program, arguments: list[Array], dead: list[Array]) -> Outcome:
         buffers = program.buffers
+        derived = [
+            host_memory.derived(self, value, [arguments[place] for place in places])
+            for value, places in program.derived
+        ]
+        arguments += [array for array, _ in derived]
         if buffers.blanks or buffers.spares:
             arguments += self.pool.take(buffers, dead)
         dead.clear()

@@ -41,7 +41,9 @@ def find(op: OpOverload, run_alone: draws.RunAlone) -> HostKernel | None:
             schemas.caller(op, rule.host) if op in registry.rules else _writing(op, rule.host)
         )
         return HostKernel(_only_for(dtypes, op, rule, function), dict.fromkeys(dtypes or [None], 0))
-    if op.namespace != "aten" or not schemas.cpu_kernel(op):
+    if op.namespace != "aten":
+        return host_products.find(op)
+    if not schemas.cpu_kernel(op):
         return None
     if not rule and torch.Tag.nondeterministic_seeded in op.tags:
         return None

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_xlite.backends.cpu.memo import memo
 from torch_xlite.backends.portable import HostKernel
 from torch_xlite.lowering import schemas
 from torch_xlite.lowering.rules.quantized import STEP
@@ -36,6 +37,8 @@ _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm
 def find(op: OpOverload) -> HostKernel | None:
     if op is aten._weight_int8pack_mm.default:
         return HostKernel(_with_int8_weights)
+    if op is torch.ops.xlite.int4_mm.default:
+        return HostKernel(_with_int4_weights)
     if op is aten._int_mm.default and not torch.cpu._is_vnni_supported():
         return HostKernel(_of_integers)
     if op not in _PRODUCTS or not torch.backends.mkldnn.is_available():
@@ -82,10 +85,21 @@ def _product(plain: schemas.Caller, least: Any, arguments: tuple[Any, ...], _: A
     simple = bias is None or (bias.shape == b.shape[1:] and factors == [1, 1])
     dense = b.is_contiguous() or b.t().is_contiguous()
     marked = a.is_neg() or b.is_neg() or (bias is not None and bias.is_neg())
-    if fits and simple and dense and not marked and (rows <= FEW_ROWS or has_wide_vectors()):
+    if not (fits and simple and dense) or marked:
+        return NotImplemented
+    if rows == 1 == b.stride(0) and b.shape[1] % torch.get_num_threads() == 0:
+        return (_by_stripes(a, b) if bias is None else _by_stripes(a, b).add_(bias),)
+    if rows <= FEW_ROWS or has_wide_vectors():
         bias = None if bias is None else bias.contiguous()
         return (mkldnn._linear_pointwise.default(a, b.t(), bias, "none", [], ""),)
     return NotImplemented
+
+
+def _by_stripes(row: Tensor, b: Tensor) -> Tensor:
+    """MKL gives each product of a batch its own thread, at a fraction of oneDNN's cost to call."""
+    count, (terms, width) = torch.get_num_threads(), b.shape
+    stripes = b.as_strided((count, terms, width // count), (terms * width // count, 1, terms))
+    return torch.bmm(row.expand(count, 1, terms), stripes).resize_(1, width)
 
 
 def _in_blocks(x: Tensor, weight: Tensor) -> Tensor:
@@ -108,6 +122,30 @@ def _with_int8_weights(arguments: tuple[Any, ...], _: Any) -> Any:
         if not quick:
             return (_in_blocks(x, weight).mul_(scales).to(x.dtype),)
     return NotImplemented
+
+
+def int4_levels(weight: Tensor) -> Tensor:
+    return aten._convert_weight_to_int4pack_for_cpu(weight.int().contiguous() + 8, 1)
+
+
+def int4_steps(scale: Tensor, zero: Tensor | None) -> Tensor:
+    """For each group and each row, the step between two levels and the value of level 0."""
+    offset = torch.zeros_like(scale) if zero is None else -zero.float() * scale
+    return torch.stack([scale.t(), offset.t()], -1).bfloat16()
+
+
+def _with_int4_weights(arguments: tuple[Any, ...], _: Any) -> Any:
+    x, weight, scale, zero = arguments
+    if len(x) > MAX_PACKED_ROWS:
+        groups = weight.reshape(*scale.shape, -1).float()
+        groups = groups if zero is None else groups.sub_(zero[..., None])
+        return ((x.float() @ groups.mul_(scale[..., None]).view(weight.shape).t()).to(x.dtype),)
+    sources = [each for each in (weight, scale, zero) if each is not None]
+    levels, steps = memo.get(
+        sources, "int4", lambda: (int4_levels(weight), int4_steps(scale, zero))
+    )
+    group = weight.shape[1] // scale.shape[1]
+    return (torch._weight_int4pack_mm_for_cpu(x.contiguous(), levels, group, steps),)
 
 
 def _of_integers(arguments: tuple[Any, ...], _: Any) -> Any:

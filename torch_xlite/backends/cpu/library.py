@@ -16,6 +16,9 @@ from torch_xlite import _C
 from torch_xlite.lowering.schemas import OpOverload
 from torch_xlite.runtime.dtypes import Spec
 
+ADDRESS = Spec((), np.dtype(np.uint64))
+"""An operand of this type stands for the CPU tensor at that address, which XLA could not hold."""
+
 _TARGET = "xlite_aten"
 
 # ATen allocates each result, which is then copied. A piece this small is still in the cache.
@@ -76,23 +79,27 @@ def call(
     results: Mapping[int, Spec],
     count: int,
     channels_last: bool = False,
+    limits: Sequence[float] = (),
 ) -> Sequence[Array]:
     """Run the op in `count` pieces, and join the pieces' results along the first axis.
 
-    There is one argument for each of the schema's: an array, a `Cut`, None, or numbers.
+    There is one argument for each of the schema's: an array, a `Cut`, None, numbers or a text.
     `results` picks among the op's returns by position. With `channels_last`, the kernel sees the
-    last axis of each array as its second.
+    last axis of each array as its second. With two `limits`, the results are clamped.
     """
     operands, words = [], []
     for argument in arguments:
         if isinstance(argument, Cut | Array):
             operands.append(argument.array if isinstance(argument, Cut) else argument)
             words.append(int(isinstance(argument, Cut)))
+        elif isinstance(argument, str):
+            words += [len(argument), *argument.encode()]
         elif isinstance(argument, float):
             words += [1, int(np.float64(argument).view(np.int64))]
         else:
             words += [-1] if argument is None else [np.size(argument), *np.ravel(argument)]
-    for dtype in [x.dtype for x in operands] + [spec.dtype for spec in results.values()]:
+    tensors = [x for x in operands if (x.shape, x.dtype) != ADDRESS]
+    for dtype in [x.dtype for x in tensors] + [spec.dtype for spec in results.values()]:
         if dtype not in (*_REAL, np.bool_):  # When the program runs, all of it would fail.
             raise TypeError(f"{op} cannot be called on {dtype} inside a program")
     return jax.ffi.ffi_call(_TARGET, [jax.ShapeDtypeStruct(*spec) for spec in results.values()])(
@@ -103,6 +110,7 @@ def call(
         returns=np.array(list(results), np.int64),
         pieces=np.int64(count),
         channels_last=channels_last,
+        limits=np.array(limits, np.float64),
     )
 
 

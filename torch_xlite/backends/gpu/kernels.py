@@ -23,7 +23,7 @@ def tensor_float() -> str:
 
 
 for _table in (kernels, with_cudnn_attention):
-    _table.replaces(precision.of_products, when=lambda allowed: allowed == "tf32")(tensor_float)
+    _table.replaces(precision.of_products, when=lambda allowed: allowed.tf32)(tensor_float)
 
 
 def _suits_cudnn(q: Array, k: Array, causal: bool, attn_mask: Array | None) -> bool:

@@ -3,9 +3,9 @@
 They are kernels of PyTorch's dispatcher, and need no plan or signature of their own.
 """
 
-from torch_xlite.lowering.composites import rnn, sync_batch_norm, transformer
+from torch_xlite.lowering.composites import attention, rnn, sync_batch_norm, transformer
 
 
 def install() -> None:
-    for module in (rnn, sync_batch_norm, transformer):
+    for module in (attention, rnn, sync_batch_norm, transformer):
         module.install()

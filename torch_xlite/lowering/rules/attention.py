@@ -62,6 +62,7 @@ def attention(
     *,
     attn_mask: Array | None,
     scale: float | None,
+    drop: "Drop" = lambda _: lambda weights: weights,
 ) -> tuple[Array, Array]:
     scale = _scale(q, scale)
     k, v = _ungrouped(k, q), _ungrouped(v, q)
@@ -72,7 +73,8 @@ def attention(
         peak = jnp.where(peak == -jnp.inf, 0, peak)
         weights = jnp.exp(scores - peak)
         total = _total(weights)
-        return [_dot(weights, block.keys(v), 3, 2) / total, (peak + jnp.log(total))[..., 0]], []
+        output = _dot(drop(block)(weights), block.keys(v), 3, 2) / total
+        return [output, (peak + jnp.log(total))[..., 0]], []
 
     output, log_total = _in_blocks(attend, q, k, causal)
     return output, log_total
@@ -96,6 +98,7 @@ def attention_backward(
     *,
     attn_mask: Array | None,
     scale: float | None,
+    drop: "Drop" = lambda _: lambda weights: weights,
 ) -> tuple[Array, Array, Array]:
     scale, heads = _scale(q, scale), k.shape[1]
     k, v = _ungrouped(k, q), _ungrouped(v, q)
@@ -105,10 +108,11 @@ def attention_backward(
         weights = jnp.exp(scores - block.queries(log_total)[..., None])
         # The output and `log_total` are rounded, and would not cancel where a key has all weight.
         weights = block.once(weights / _total(weights))
-        grad_weights = _dot(block.queries(grad), block.keys(v), 3, 3)
+        dropped = drop(block)
+        grad_weights = dropped(_dot(block.queries(grad), block.keys(v), 3, 3))
         grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdims=True))
         grad_k = _dot(grad_scores, block.queries(q), 2, 2) * scale
-        grad_v = _dot(weights, block.queries(grad), 2, 2)
+        grad_v = _dot(dropped(weights), block.queries(grad), 2, 2)
         return [_dot(grad_scores, block.keys(k), 3, 2) * scale], [grad_k, grad_v]
 
     def grouped(x: Array) -> Array:
@@ -151,6 +155,8 @@ class Block(NamedTuple):
         return scores
 
 
+Drop = Callable[[Block], Callable[[Array], Array]]
+"""For a block, what dropout does to an array with an element for each of its scores."""
 Work = Callable[[Block], tuple[list[Array], list[Array]]]
 """Gives arrays with a row for each of the block's queries, and others with one for each key."""
 

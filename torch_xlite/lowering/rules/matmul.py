@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from jax import Array
 
+from torch_xlite.lowering.candidates import step
 from torch_xlite.lowering.elementwise import scaled
 from torch_xlite.lowering.padding import Padded, Padding
 from torch_xlite.lowering.promotion import convert, opmath, widen
@@ -31,6 +32,11 @@ def matmul(a: Array, b: Array) -> Array:
         return jnp.sum(widen(a) * widen(b))  # XLA's product would add one term after another.
     if a.ndim == 3 and a.dtype == np.float32 and 0 < a.shape[1] * math.prod(b.shape[1:]) < TINY:
         return jnp.sum(a[..., None] * b[:, None], 2)
+    return product(a, b)
+
+
+@step
+def product(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, preferred_element_type=opmath(a.dtype))
 
 

@@ -18,9 +18,12 @@ FEW_ROWS = 4
 STEP = 16
 """ATen's kernel takes the weights of a row this many at a time."""
 
-torch.library.define(
-    "xlite::grouped_mm", "(Tensor x, Tensor weight, Tensor scale, Tensor? zero) -> Tensor"
-)
+INT4_GROUPS = (32, 64, 128, 256)
+
+_GROUPED = "(Tensor x, Tensor weight, Tensor scale, Tensor? zero) -> Tensor"
+torch.library.define("xlite::grouped_mm", _GROUPED)
+# The same for bfloat16, and weights from -8 to 7, in such groups and in whole steps of rows.
+torch.library.define("xlite::int4_mm", _GROUPED)
 
 
 def _product(x: Array, weight: Array) -> Array:
@@ -40,7 +43,7 @@ def _infer(_: Any, x: Tensor, weight: Tensor, *__: Any) -> Tensor:
     return x.new_empty(len(x), len(weight))
 
 
-@lowers(torch.ops.xlite.grouped_mm, infer=_infer)
+@lowers(torch.ops.xlite.grouped_mm, torch.ops.xlite.int4_mm, infer=_infer)
 def grouped_mm(x: Array, weight: Raw, scale: Array, zero: Raw | None) -> Array:
     """Each row of the weight is cut into groups, which have a scale and a zero of their own."""
     groups = weight.reshape(*scale.shape, -1).astype(np.float32)

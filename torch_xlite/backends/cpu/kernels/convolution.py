@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from torch_xlite.backends.cpu import library
+from torch_xlite.backends.cpu import library, winograd
 from torch_xlite.backends.cpu.kernels import kernels
 from torch_xlite.backends.cpu.library import Cut
 from torch_xlite.lowering.promotion import opmath, widen
@@ -48,6 +48,14 @@ def _pieces(x: Array, weight: Array, shape: Ints, nbytes: int = 0) -> int:
     return count if count * weight.size <= 2 * (x.size + math.prod(shape)) else 1
 
 
+@kernels.replaces(rules.with_bias, when=winograd.suits)
+def winograd_convolution(
+    x: Array, weight: Array, bias: Array | None, shape: Ints, options: Options
+) -> Array:
+    y = winograd.convolve(x, weight, shape, options)
+    return y if bias is None else y + bias
+
+
 @kernels.replaces(
     rules.with_bias,
     when=lambda x, weight, shape, options: (
@@ -61,6 +69,18 @@ def aten_convolution(
     count = _pieces(x, weight, shape, result.nbytes)
     op = aten.convolution.default
     return library.call(op, arguments, {0: result}, count, channels_last=True)[0]
+
+
+@kernels.replaces(
+    rules.gradients, when=lambda x, weight, options: winograd.suits(weight, x.shape, options)
+)
+def winograd_backward(
+    grad: Array, x: Array, weight: Array, options: Options
+) -> tuple[Array, Array]:
+    """The gradient of the images is a convolution too, with the kernel turned round."""
+    back = options._replace(padding=[2 - each for each in options.padding])
+    grad_x = winograd.convolve(grad, weight[:, ::-1, ::-1].swapaxes(0, 3), x.shape, back)
+    return grad_x, aten_convolution_backward(grad, x, weight, options)[1]
 
 
 @kernels.replaces(
