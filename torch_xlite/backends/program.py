@@ -37,8 +37,8 @@ class Program:
     """Each with the places of its sources among the inputs."""
     buffers: Any = None
     """What its backend must know to give it those."""
-    recycles: bool = False
-    """Whether some of those may be the buffers of deleted tensors."""
+    recycles: Counter[Spec] = dataclasses.field(default_factory=Counter)
+    """Those among them that may be the buffers of deleted tensors."""
     deterministic: bool = False
     """Whether one of its ops was called in PyTorch's deterministic mode."""
     library_calls: Counter[str] = dataclasses.field(default_factory=Counter)
@@ -60,6 +60,7 @@ class Program:
         for stage in stages:
             program.checks += stage.program.checks
             program.library_calls += stage.program.library_calls
+            program.recycles.update(stage.program.recycles)
         return program
 
     @functools.cached_property
@@ -90,7 +91,7 @@ class Program:
     @functools.cached_property
     def wants_dead_arrays(self) -> bool:
         """Whether to free deleted tensors before it runs, and not after."""
-        return any(each.recycles or each.new_bytes >= 1 << 25 for each in self.executables)
+        return bool(self.recycles) or any(each.new_bytes >= 1 << 25 for each in self.executables)
 
     @functools.cached_property
     def new_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """Runs a program, which may be a row of others."""
 
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ def _in_stages(
     """It stops after a stage with a failure, since no later one knows what depends on that."""
     values = dict(zip(program.inputs, arrays))
     made: dict[int, Spec] = {}
-    every_word = np.frombuffer(words, np.int64)
+    every_word, recycler = np.frombuffer(words, np.int64), _Recycler(program.recycles)
 
     def stopped(count: int, failures: dict[int, Failure]) -> Outcome:
         so_far = Program((), tuple(made), tuple(made.values()))
@@ -35,6 +36,7 @@ def _in_stages(
 
     for inner, inputs, outputs, ended, entries, places, done in program.stages:
         given = list(map(values.__getitem__, inputs))
+        dead = recycler.exchange(dead, inner.recycles)
         try:
             results, failures, _ = execute(
                 backend, inner, given, every_word[places].tobytes(), dead
@@ -50,6 +52,26 @@ def _in_stages(
         if failures:
             return stopped(entries[-1] + 1, {entries[at]: each for at, each in failures.items()})
     return Outcome([values[slot] for slot in program.outputs], {})
+
+
+class _Recycler:
+    """Keeps a dead array for as long as some later stage could take its buffer."""
+
+    def __init__(self, wanted: Counter[Spec]) -> None:
+        self._wanted = wanted.copy()
+        self._kept: dict[Any, list[Array]] = defaultdict(list)
+
+    def exchange(self, dead: list[Array], specs: Counter[Spec]) -> list[Array]:
+        """Empties `dead`, and gives the arrays for the next stage."""
+        for array in dead if self._wanted else ():
+            spec: Any = array.shape, array.dtype
+            if len(self._kept[spec]) < self._wanted[spec]:
+                self._kept[spec].append(array)
+        dead.clear()
+        if not specs:
+            return dead
+        self._wanted.subtract(specs)
+        return [self._kept[spec].pop() for spec in specs.elements() if self._kept[spec]]
 
 
 def _unless_donated(arrays: list[Array]) -> list[Array]:

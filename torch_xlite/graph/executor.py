@@ -41,6 +41,8 @@ QUICK = 3e-4
 """The seconds within which a program runs on the calling thread, which saves waking another."""
 BRIEF = 0.5
 """The same for a program that the caller would wait for. Ctrl-C waits for it too."""
+PATIENCE = 3
+"""A step's old gradients wait for the next backward pass through this many other programs."""
 
 _CALLER = operator.itemgetter(3)
 
@@ -67,6 +69,7 @@ class Executor:
         self._parts: list[Part] = []  # How to cut the first entries.
         self._failed: dict[int, Failure] = {}  # By position, pending entries that cannot run.
         self._dead: set[int] = set()
+        self._patience = 0
 
     def flush(self, cause: str, awaited: bool) -> Steps[None]:
         """Launch the ops that are pending now. If `awaited`, also see them and all before end."""
@@ -242,7 +245,7 @@ class Executor:
         store, backend = self.store, self.store.backend
         run.program, run.outputs = program, list(map(run.slots.__getitem__, program.outputs))
         arrays = list(map(store.arrays.__getitem__, map(run.slots.__getitem__, program.inputs)))
-        dead = store.take(run.dead - run.numbers.keys()) if program.wants_dead_arrays else []
+        dead = self._dead_arrays(run, program)
         run.job = Job(functools.partial(_execute, backend, run, arrays, dead))
         if profiler._is_profiler_enabled:
             with observers.span("run"):
@@ -262,6 +265,15 @@ class Executor:
             listener.on_flush(cause, run.graph, backend, run.way, run.seconds)
         if run.seconds and not modes.strict:  # This raises if warnings are errors.
             observers.repeats.count(run.way, "a new program")
+
+    def _dead_arrays(self, run: Run, program: Program) -> list[Any]:
+        """Those that it is given. A few small programs may leave them for the next large one."""
+        if program.wants_dead_arrays:
+            self._patience = PATIENCE if program.recycles else 0
+            return self.store.take(run.dead - run.numbers.keys())
+        if self._patience:
+            self._patience, run.dead = self._patience - 1, run.dead & run.numbers.keys()
+        return []
 
     def _follow(self, run: Run, failed: dict[int, Failure]) -> None:
         self.failures.follow(run.entries, failed | run.failed)

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -86,7 +87,7 @@ class CpuBackend(Backend):
     def lower(self, program: Program, traced: core.ClosedJaxpr, donated: int) -> Lowering:
         restated = restate(traced)
         program.buffers = buffers = Buffers.of(program.specs[donated:], restated.spares)
-        program.recycles = bool(buffers.blanks)
+        program.recycles = Counter(buffers.blanks)
         count = len(traced.in_avals)
 
         def function(*arrays: Array) -> list[Array]:
