@@ -1,6 +1,8 @@
 """Costs that should not grow: compiles with repetition or lengths, and small writes with size.
 
-Each compile is timed under strict() in a new process with no cache. It exits with 1 over a target.
+Usage: python benchmarks/scaling.py [writes] [compiles] [lengths] [minute]
+
+Each compile is timed in a new process with no cache. It exits with 1 over a target.
 """
 
 import contextlib
@@ -17,7 +19,7 @@ from torch import nn
 
 import torch_xlite  # noqa: F401
 
-MOST_GROWTH, MOST_MIB = 1.5, 300
+MOST_GROWTH, MOST_MIB, LEAST_SHARE = 1.5, 300, 0.85
 
 
 def layers(count: int) -> Callable[[], object]:
@@ -125,6 +127,40 @@ def lengths() -> bool:
     return met
 
 
+def train_for(seconds: float, spare_core: bool) -> tuple[float, float]:
+    """Under default settings: when the last compile ended, and the speed over that afterwards."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) - spare_core))
+    sizes = {"n_layer": 4, "n_embd": 128, "n_head": 4, "vocab_size": 512, "n_positions": 128}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    optimizer, start = torch.optim.AdamW(model.parameters()), time.perf_counter()
+    model.to("xlite")
+    ends, compiles = [0.0], [0]
+    while ends[-1] < seconds:
+        batch = torch.randint(512, (4, 128)).to("xlite")
+        optimizer.zero_grad()
+        (loss := model(batch, labels=batch).loss).backward()
+        optimizer.step()
+        loss.item()
+        ends.append(time.perf_counter() - start)
+        compiles.append(torch.xlite.metrics().compiles)
+    settled = compiles.index(compiles[-1])
+    steady = (ends[-1] - ends[settled]) / (len(ends) - 1 - settled)
+    return ends[settled], steady * (len(ends) - 1) / ends[-1]
+
+
+def minute() -> bool:
+    os.environ["XLITE_CACHE_DIR"], met = "", True
+    for spare_core in (False, True):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            settled, share = pool.apply(train_for, (60, spare_core))
+        name = "A minute of training" + ", with a spare core" * spare_core
+        print(f"{name}: compiled after {settled:.0f} s, {share:.0%} of steady speed", flush=True)
+        met &= share >= LEAST_SHARE
+    return met
+
+
 def write(table: torch.Tensor, row: torch.Tensor, index: torch.Tensor) -> float:
     table[3] = row[0]
     table.index_add_(0, index, row)
@@ -149,4 +185,6 @@ def writes() -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(not all([writes(), compiles(), lengths()]))
+    parts = {part.__name__: part for part in (writes, compiles, lengths, minute)}
+    met = [parts[name]() for name in sys.argv[1:] or parts]
+    sys.exit(not all(met))

@@ -113,6 +113,22 @@ class TestKernels(TestCase):
         self.assertEqual(ours, portable)
         self.assertTrue(chosen != run({name})[1], "The kernel was not chosen")
 
+    @parametrize("mask", [None, (128, 128), (4, 1, 1, 128), (1, 4, 128, 128), (1, 1, 128, 128)])
+    def test_short_attention_in_pieces(self, device, mask):
+        def run(disabled):
+            forget_programs()
+            with mock.patch.object(modes, "disabled", disabled):
+                return put(with_gradients(function)(*put(inputs, device)), "cpu")
+
+        bias = mask and sample(*mask).to(device)
+        function = functools.partial(
+            F.scaled_dot_product_attention, attn_mask=bias, enable_gqa=True
+        )
+        inputs = [sample(4, heads, 128, 8, seed=seed) for seed, heads in enumerate((4, 2, 2))]
+        ours = run(set())
+        self.assertEqual(len(torch.xlite.metrics().library_calls), 2)
+        self.assertEqual(ours, run({"all"}))
+
     def test_winograd_keeps_infinities_and_is_as_exact_as_the_cpu(self, device):
         x, weight = sample(*WIDE[0].shape), sample(*WIDE[1].shape, seed=1)
         convolve = functools.partial(F.conv2d, padding=1)
