@@ -1,5 +1,6 @@
 // scaled_dot_product_attention chooses its kernel as on the CPU. The fused one is then the CPU's
 // op, which transforms and tracers know, and which lowering/rules/attention.py computes.
+#include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_cpu_dispatch.h>

@@ -46,6 +46,8 @@ class Program:
     """For one in blocks: the same as a whole, once that has paid. `strict()` never takes it."""
     handlers: list[Any] = dataclasses.field(default_factory=list)
     """What `_compat.execute` keeps between runs."""
+    last_words: tuple[bytes, Any] = b"", None
+    """With their array. Most runs have the words of the one before."""
     saving: float | None = None
     """The ledger's estimate for a run, once it has needed one."""
     seconds: float = math.inf
@@ -77,7 +79,11 @@ class Program:
 
     def arguments(self, arrays: Sequence[T], words: bytes, put: Any) -> list[T]:
         """From an array for each input."""
-        return [*arrays, put(np.frombuffer(words, np.int64))] if words else list(arrays)
+        if not words:
+            return list(arrays)
+        if (last := self.last_words)[0] != words:
+            last = self.last_words = words, put(np.frombuffer(words, np.int64))
+        return [*arrays, last[1]]
 
     def failures(self, results: Sequence[Array], get: Any) -> dict[int, Failure]:
         """For each entry with a check that failed in this run, the first."""
