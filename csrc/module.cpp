@@ -77,6 +77,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("reserve", xlite::reserve);
   m.def("caller", xlite::caller);
   m.def("claim", xlite::claim);
+  m.def("dead_bytes", xlite::dead_bytes);
   m.def("drain_dead_slots", xlite::drain_dead_slots);
   m.def("land_finished_collectives", xlite::land_finished_collectives,
         pybind11::call_guard<pybind11::gil_scoped_release>());

@@ -203,6 +203,7 @@ class TestInterruptions(TestCase):
         for moment in itertools.count():
             with torch.xlite.strict():
                 x = torch.ones(2).to(device).add_(1)
+            tapes[0].ledger.reset()  # Or it would come to record the op.
             reached = disturb(x.neg_, moment, disturbance)
             with torch.xlite.strict():
                 assert (x * x).tolist() == [4, 4], moment

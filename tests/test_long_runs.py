@@ -3,17 +3,22 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 import os
 import resource
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import pytest
 import torch
 from support import forget_programs, op_by_op, replayed, run_script
 
+from torch_xlite import _C
+from torch_xlite.backends.cpu.buffers import Pool
 from torch_xlite.compiler import cache
 from torch_xlite.graph import tape
 from torch_xlite.ir.signature import signatures
@@ -154,6 +159,35 @@ def test_deleting_a_tensor_gives_its_memory_back():
     assert before - resident() > 120 * MIB
 
 
+def test_an_idle_device_frees_deleted_tensors_by_itself():
+    with torch.xlite.strict():
+        x = torch.ones(32 * MIB, device=DEVICE)
+        torch.xlite.synchronize()
+    slot, deadline = _C.slot(x), time.monotonic() + 60
+    assert slot in tape.tapes[0].store.arrays
+    del x
+    while slot in tape.tapes[0].store.arrays:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_old_gradients_give_their_buffers_to_the_next_pass():
+    blocks = ([torch.nn.Linear(512, 512), *[torch.nn.Tanh()] * 9] for _ in range(24))
+    layers = torch.nn.Sequential(*itertools.chain(*blocks)).to(DEVICE)
+    made = mock.patch.object(Pool, "_blank", autospec=True, side_effect=Pool._blank)
+    unswept = mock.patch.object(tape.tapes[0], "_collect", lambda: iter(()))
+    with torch.xlite.strict(), made as new, unswept:
+        for _ in range(3):
+            new.reset_mock()
+            layers.zero_grad()
+            x = torch.ones(128, 512).to(DEVICE)
+            assert x.sum().item()  # As models check their masks.
+            layers(x).sum().backward()
+            assert tape.tapes[0].executor.in_flight.program.stages
+            torch.xlite.synchronize()
+    assert new.call_count == 0
+
+
 def test_memory_within_the_heap_is_given_back_too():
     script = """
         import torch, torch_xlite
@@ -169,4 +203,6 @@ def test_memory_within_the_heap_is_given_back_too():
 
 def test_arrays_from_jax_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(tape, "MAX_UPLOADED_BYTES", 4096)
+    with torch.xlite.strict():  # This leaves a program in flight.
+        torch.ones(2, device=DEVICE, requires_grad=True).exp().sum().backward()
     assert_flat(growth(lambda _: torch.xlite.from_jax(jax.numpy.ones(4)).cpu(), 100))

@@ -9,6 +9,7 @@ from torch_xlite import _C
 from torch_xlite.compiler import cache
 from torch_xlite.graph import tape
 from torch_xlite.graph.tape import tapes
+from torch_xlite.ir import signature
 
 
 def buffer_of(tensor):
@@ -50,6 +51,12 @@ class TestTape(TestCase):
         for scalar in (0.5, -3.0, 0.0, 1e5, 1.0):
             self.assertMatchesCpu(run, device, sample(5), scalar)
         self.assertCounts(1, 5)
+
+    def test_a_flag_that_is_set_to_its_default_changes_no_signature(self, device):
+        torch.backends.mkldnn.matmul.fp32_precision = "none"
+        unset = signature.flags()
+        torch.set_float32_matmul_precision("highest")
+        self.assertEqual(signature.flags(), unset)
 
     def test_equal_scalars_keep_their_own_places(self, device):
         for a, b in [(2, 2), (2, 2**62 + 1), (-5, 3)]:

@@ -65,6 +65,8 @@ class Executor:
         """False once a compile could no longer pay."""
         self.strict_until = 0
         """The entries before this position were recorded under `strict()`, or before that."""
+        self.withholds = False
+        """Whether a flush has left deleted tensors to a later one."""
         self._compiling: Run | None = None
         self._parts: list[Part] = []  # How to cut the first entries.
         self._failed: dict[int, Failure] = {}  # By position, pending entries that cannot run.
@@ -98,6 +100,7 @@ class Executor:
         """Free the slots of deleted tensors, if nothing is running."""
         if self.in_flight is self._compiling is None:
             self._bury(self._unneeded(0))
+            self.withholds = False
 
     def settle(self, run: Run) -> Steps[None]:
         """See a run end, and put its results in their slots."""
@@ -269,10 +272,11 @@ class Executor:
     def _dead_arrays(self, run: Run, program: Program) -> list[Any]:
         """Those that it is given. A few small programs may leave them for the next large one."""
         if program.wants_dead_arrays:
-            self._patience = PATIENCE if program.recycles else 0
+            self._patience, self.withholds = PATIENCE if program.recycles else 0, False
             return self.store.take(run.dead - run.numbers.keys())
         if self._patience:
-            self._patience, run.dead = self._patience - 1, run.dead & run.numbers.keys()
+            self._patience, self.withholds = self._patience - 1, True
+            run.dead = run.dead & run.numbers.keys()
         return []
 
     def _follow(self, run: Run, failed: dict[int, Failure]) -> None:

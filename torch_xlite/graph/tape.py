@@ -36,7 +36,8 @@ from torch_xlite.ir.layout import read_host
 from torch_xlite.ir.signature import Entry, Number, Signature
 from torch_xlite.lowering.checks import Bounds
 from torch_xlite.runtime import interruptions, modes
-from torch_xlite.runtime.process import process
+from torch_xlite.runtime.process import process, trim_heap
+from torch_xlite.runtime.workers import Ticker
 
 # Past this many ops the tape is cut at the next place that repeats, and at twice as many anywhere.
 MAX_OPS = 8192
@@ -44,6 +45,8 @@ MAX_OPS = 8192
 MAX_UPLOADED_BYTES = 1 << 28
 # After this many ops or uploads with no flush, deleted tensors no longer wait for one.
 MAX_UNCOLLECTED = 8
+# Nor do this many bytes of them, once the device has had nothing to do for this many seconds.
+MIN_SWEPT_BYTES, IDLE = 1 << 24, 1.0
 
 _READ = "a value is read on the host"
 
@@ -74,6 +77,8 @@ class Tape:
         self._uploaded = 0, 0  # The bytes of uploads, since the flush that ended at that position.
         self._uncollected = 0, 0  # The same for the calls of `collect`.
         self._anchor: Signature | None = None
+        self._idle_at: int | None = None
+        self._sweeper = Ticker(f"xlite:{backend.index} sweeper", IDLE, self._sweep)
 
     @property
     def backend(self) -> Backend:
@@ -280,6 +285,7 @@ class Tape:
         """
         executor, debts = self.executor, self.executor.failures.debts
         executor.compiles = False
+        self._sweeper.close()
         if finish:
             self._drive(executor.flush("the process ends", awaited=True))
         executor.background.worker.close()
@@ -303,14 +309,25 @@ class Tape:
         yield from self.executor.flush(cause, awaited)
         yield from self._report()
 
-    def _await_uploads(self) -> Steps[None]:
+    def _sweep(self) -> None:
+        """No flush may ever come to free what was deleted."""
+        run, before = self.executor.in_flight, self._idle_at
+        self._idle_at = self.pending.end if run is None or run.job.done else None
+        waiting = self.executor.withholds or _C.dead_bytes(self.backend.index) >= MIN_SWEPT_BYTES
+        if waiting and before == self._idle_at is not None:
+            self._drive(self._collect())
+            trim_heap()
+
+    def _settle(self) -> Steps[None]:
         while run := self.executor.in_flight:
             yield from self.executor.settle(run)
+
+    def _await_uploads(self) -> Steps[None]:
+        yield from self._settle()
         jax.block_until_ready(list(self.store.arrays.values()))
 
     def _collect(self) -> Steps[None]:
-        while run := self.executor.in_flight:
-            yield from self.executor.settle(run)
+        yield from self._settle()
         self.executor.collect()
 
     def _catch_up(
@@ -355,6 +372,8 @@ class Tape:
     def _make_room(self, nbytes: int) -> Steps[None]:
         if self._uploaded[0] > MAX_UPLOADED_BYTES and self._uploaded[1] == self.pending.taken:
             self._uploaded = 0, 0
+            if not self.entries:
+                yield from self._settle()  # A flush would not, and then free nothing.
             yield from self._flush("uploads have piled up", awaited=False)
         so_far = self._uploaded[0] if self._uploaded[1] == self.pending.taken else 0
         self._uploaded = so_far + nbytes + 1024, self.pending.taken

@@ -74,7 +74,9 @@ class Number(NamedTuple):
 def flags() -> tuple[Any, ...]:
     """The settings of PyTorch's that change what one of its kernels does."""
     mkldnn: Any = torch.backends.mkldnn
-    precisions = [mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision]
+    precisions = [
+        ops.fp32_precision.replace("none", "ieee") for ops in (mkldnn.matmul, mkldnn.conv)
+    ]
     precisions += precision.allowed("matmul"), precision.allowed("conv")
     return torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), *precisions
 

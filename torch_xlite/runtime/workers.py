@@ -73,3 +73,20 @@ class Worker:
             with interruptions.no_collection:  # A finalizer might wait for this very job.
                 job.run()
             del job
+
+
+class Ticker:
+    """Calls a function at intervals, on a thread of its own."""
+
+    def __init__(self, name: str, seconds: float, function: Callable[[], None]) -> None:
+        def serve() -> None:
+            while not self._closed.wait(seconds):
+                function()
+
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=serve, name=name, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
