@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import TestCase, filled, forget_programs, instantiate, put, run_script, sample
 from torch.testing._internal.common_utils import parametrize
 
-from torch_xlite.backends.cpu import host_products
+from torch_xlite.backends.cpu import host_products, winograd
 from torch_xlite.backends.cpu.backend import CpuBackend
 from torch_xlite.runtime import modes
 
@@ -92,6 +92,10 @@ CASES = {
 
 
 class TestKernels(TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enterContext(mock.patch.object(winograd, "MIN_PRODUCTS", 1))
+
     def tearDown(self):
         forget_programs()
         super().tearDown()
@@ -154,6 +158,16 @@ class TestKernels(TestCase):
                 torch.set_float32_matmul_precision("highest")
             results = put((before, during, a @ b), "cpu")
         self.assertEqual(results, (exact, exact if slow_halves else narrow, exact))
+
+    @parametrize("slow_halves", [(), (torch.bfloat16,)])
+    def test_bfloat16_products_are_widened_where_they_are_slow(self, device, slow_halves):
+        a, b = (whole(64, 70, seed=seed).bfloat16() for seed in range(2))
+        forget_programs()
+        slow = mock.patch.object(host_products, "slow_halves", lambda: slow_halves)
+        with slow, torch.xlite.explain() as report:
+            self.assertMatchesCpu(F.linear, device, a, b, rtol=0, atol=0)
+            (line,) = (x for x in report.stablehlo(0).splitlines() if "dot_general" in x)
+        self.assertEqual("bf16" in line, not slow_halves)
 
     def test_library_calls_are_counted(self, device):
         x = ROWS.to(device)

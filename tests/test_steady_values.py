@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import io
+import random
 from unittest import mock
 
 import pytest
@@ -154,6 +155,46 @@ def test_a_write_within_the_program_is_seen():
 
     for _ in range(2):
         check(around_a_write(moved), around_a_write(block), x)
+
+
+def random_network(seed):
+    """Convolutions, norms, sums and activations in any order, with some values read twice."""
+    choose = random.Random(seed)
+    steps = [
+        lambda b, x, y: b.convolution(x),
+        lambda b, x, y: F.conv2d(F.pad(x, (1, 1, 1, 1)), b.convolution.weight),
+        lambda b, x, y: b.norm(x),
+        lambda b, x, y: F.batch_norm(x, b.norm.running_mean, b.norm.running_var),
+        lambda b, x, y: choose_sum(x, y),
+        lambda b, x, y: x.clone().relu_(),
+        lambda b, x, y: F.hardtanh(x, -1, 3),
+        lambda b, x, y: x.relu(),
+    ]
+    choose_sum = choose.choice([torch.add, lambda x, y: y + x, lambda x, y: x.clone().add_(y)])
+    plan = [(choose.choice(steps), choose.randrange(3), choose.randrange(i + 1)) for i in range(12)]
+
+    def network(blocks, x):
+        values = [x]
+        for step, block, earlier in plan:
+            values.append(step(blocks[block], values[-1], values[earlier]))
+        return values[-1] + values[plan[-1][2]]
+
+    return network
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(10), pytest.param(range(10, 300), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+def test_random_networks(seeds):
+    blocks = nn.ModuleList(Block(bias=bool(i)) for i in range(3))
+    moved, exact = copy.deepcopy(blocks).to("xlite"), copy.deepcopy(blocks).double()
+    for seed in seeds:
+        network, x = random_network(seed), sample(1 + seed % 3, 8, 5, 6, seed=seed)
+        expected = network(exact, x.double())
+        errors = [
+            (y - expected).norm() for y in (network(moved, x.to("xlite")).cpu(), network(blocks, x))
+        ]
+        assert errors[0] <= 4 * errors[1] + 2**-23 * expected.norm(), seed
 
 
 def test_weights_that_learn_are_not_kept(derived):

@@ -43,7 +43,7 @@ def applies(node: Node) -> bool:
 def emit(node: Node) -> list[Array]:
     if node.name not in _CASTS:
         return moved(node.bind, *node.arrays)
-    casts: dict[str, Any] = {"uint16": _bits, "float32": _widened}
+    casts: dict[str, Any] = {"uint16": _bits, "float32": widened}
     back = _from_bits if node.name == "bitcast_convert_type" else _rounded
     return [casts.get(node.outputs[0].aval.dtype.name, back)(jnp.asarray(node.arrays[0]))]
 
@@ -70,7 +70,7 @@ def _from_bits(bits: Array) -> Array:
     return x
 
 
-def _widened(x: Array) -> Array:
+def widened(x: Array) -> Array:
     wide = lax.convert_element_type(_bits(x), np.uint32)
     return lax.bitcast_convert_type(lax.shift_left(wide, np.uint32(16)), np.float32)
 

@@ -11,10 +11,11 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
 
-from torch_xlite.backends.cpu import reductions
-from torch_xlite.backends.cpu.bfloat16 import moved
+from torch_xlite.backends.cpu import host_products, reductions
+from torch_xlite.backends.cpu.bfloat16 import moved, widened
 from torch_xlite.ir.primitives import Node, Value
 
 FEW_ROWS = 32
@@ -39,6 +40,8 @@ def emit(node: Node) -> Array:
     result = node.outputs[0]
     if not batch and 1 in result.aval.shape and a.array.dtype.itemsize >= 4:
         return node.bind(left.array, right.array)[0]
+    if result.aval.dtype == "f4" and _is_emulated(a, b):
+        a, b = (x._replace(array=widened(x.array)) for x in (a, b))
     if _transposed(b, a) + result.size < _transposed(a, b):
         return _transpose(_product(node, b, a))
     return _product(node, a, b)
@@ -89,6 +92,14 @@ class Matrices(NamedTuple):
     def free(self) -> int:
         """The size of the axis that is not contracted."""
         return self.array.shape[-2 if self.along else -1]
+
+
+def _is_emulated(a: Matrices, b: Matrices) -> bool:
+    """Whether a product in float32, at twice the speed, makes up for widening the operands."""
+    halves = a.array.dtype == b.array.dtype == jnp.bfloat16
+    return (
+        halves and min(a.free, b.free) > FEW_ROWS and torch.bfloat16 in host_products.slow_halves()
+    )
 
 
 def _transposed(a: Matrices, b: Matrices) -> int:

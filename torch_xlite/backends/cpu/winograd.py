@@ -19,6 +19,8 @@ from torch_xlite.lowering.windows import Ints
 
 MIN_CHANNELS, MIN_PLACES = 128, 1500
 """With fewer, transforming the images or the weights takes what the products save."""
+MIN_PRODUCTS = 1 << 31
+"""A convolution in this form takes 0.4 s longer to compile, which this many repay in 60 runs."""
 
 Grid = Sequence[Sequence[Array]]
 
@@ -28,7 +30,9 @@ def suits(weight: Any, shape: Ints, options: Options) -> bool:
         return False
     plain = {*options.stride, *options.dilation, options.groups} == {1} and max(options.padding) < 3
     wide = min(weight.shape[0], weight.shape[-1]) >= MIN_CHANNELS
-    return plain and wide and math.prod(shape[:-1]) >= MIN_PLACES and min(shape[1:3]) >= 7
+    places = math.prod(shape[:-1])
+    large = places >= MIN_PLACES and places * weight.size >= MIN_PRODUCTS and min(shape[1:3]) >= 7
+    return plain and wide and large
 
 
 def convolve(x: Array, weight: Array, shape: Ints, options: Options) -> Array:
