@@ -9,8 +9,10 @@ import contextlib
 import functools
 import math
 import random
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from computations import data, is_moderate
 from support import on_cpu_backend
 
@@ -202,7 +204,15 @@ def _check_accuracy(what, function, operands, ours, theirs):
 
 
 def _in_double(function, operands):
-    return function(*(x.double() if x.is_floating_point() else x for x in operands))
+    with mock.patch.object(F, "group_norm", _group_norm):
+        return function(*(x.double() if x.is_floating_point() else x for x in operands))
+
+
+def _group_norm(x, groups):
+    """By its definition. On large constant data, ATen's gradient cancels even in float64."""
+    rows = x.reshape(len(x), groups, -1)
+    centered = rows - rows.mean(2, keepdim=True)
+    return (centered / (centered.square().mean(2, keepdim=True) + 1e-5).sqrt()).reshape(x.shape)
 
 
 def _error_nearby(function, operands, result, seed):

@@ -187,6 +187,8 @@ def random_network(seed):
 )
 def test_random_networks(seeds):
     blocks = nn.ModuleList(Block(bias=bool(i)) for i in range(3))
+    for block in blocks:  # Values then keep their size, and a clamp leaves most of them.
+        block.convolution.weight.div_(4)
     moved, exact = copy.deepcopy(blocks).to("xlite"), copy.deepcopy(blocks).double()
     for seed in seeds:
         network, x = random_network(seed), sample(1 + seed % 3, 8, 5, 6, seed=seed)

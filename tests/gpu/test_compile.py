@@ -106,11 +106,10 @@ def attention_graph(length, dtype=torch.float32, **options):
         return graph_of(step, *[(4, 16, length, 64)] * 3, dtype=dtype)
 
 
-def test_attention_takes_linear_memory():
-    scratch = [
-        compiled(attention_graph(length, is_causal=True)).memory_analysis().temp_size_in_bytes
-        for length in (4096, 8192)
-    ]
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_attention_takes_linear_memory(dropout):
+    graphs = (attention_graph(n, is_causal=True, dropout_p=dropout) for n in (4096, 8192))
+    scratch = [compiled(graph).memory_analysis().temp_size_in_bytes for graph in graphs]
     assert scratch[1] <= 2.1 * scratch[0] and scratch[1] < 2 << 30  # All scores would take 16 GiB.
 
 
