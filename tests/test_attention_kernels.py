@@ -65,6 +65,8 @@ class TestAttentionKernels(TestCase):
             other, plain = run()
         self.assertNotEqual(name, other)
         self.assertEqual(blocked, plain)
+        with self.assertRaisesRegex(RuntimeError, "key and value must have one shape"):
+            F.scaled_dot_product_attention(*[inputs[0]] * 2, inputs[0][:, :, 1:], dropout_p=0.25)
 
     def test_the_fused_op_has_the_cpus_layouts_and_checks(self, device):
         fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

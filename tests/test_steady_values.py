@@ -227,6 +227,13 @@ def test_autocast_casts_a_weight_once(dtype, derived):
         torch.xlite.synchronize()
 
 
+def test_a_cast_of_data_is_not_kept(derived):
+    data, weight = sample(200, 128).to("xlite"), sample(128, 4).bfloat16().to("xlite")
+    (data.bfloat16() @ weight).cpu()
+    data.half().sum().item()
+    assert derived.call_count == 0
+
+
 def test_copies_are_few_and_go_with_their_weights(derived):
     def kept():
         return sum(map(len, memo._of.values()))

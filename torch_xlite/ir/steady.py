@@ -54,16 +54,16 @@ def _steady(value: Any) -> Steady | None:
     plain = layout.whole and not (layout.conj or layout.neg or layout.varying)
     if not plain or storage is None or storage.steady_slot is None:
         return None
-    return Steady(storage.steady_slot, layout) if has_one_use(storage) else None
+    return Steady(storage.steady_slot, layout) if sole_use(storage) else None
 
 
-def has_one_use(value: Value) -> bool:
-    """Whether only one kind of op reads it, and in one layout.
+def sole_use(value: Value) -> tuple[Any, int] | None:
+    """The op that reads it and its place among that one's tensors, if all its uses are alike.
 
     That tells a model that runs from one that learns, whose backward pass reads the weights too.
     """
-    uses = set(_uses(value, None))
-    return len(uses) == 1 and None not in uses
+    first, *others = set(_uses(value, None)) or [None]
+    return first[:2] if first and not others else None
 
 
 def _uses(value: Value, layout: Layout | None) -> Iterator[Any]:
@@ -71,4 +71,4 @@ def _uses(value: Value, layout: Layout | None) -> Iterator[Any]:
         if reader and reader.op in (Kind.VIEW, Kind.WRITE):
             yield from _uses(reader.outputs[0], reader.arguments[1])
         else:
-            yield reader and (reader.op, layout)
+            yield reader and (reader.op, reader.inputs.index(value), layout)

@@ -28,7 +28,9 @@ torch.library.define(
 )
 
 
-def _infer(_: Any, q: Tensor, *__: Any) -> tuple[Tensor, Tensor]:
+def _infer(_: Any, q: Tensor, k: Tensor, v: Tensor, *__: Any) -> tuple[Tensor, Tensor]:
+    if k.shape != v.shape:
+        raise RuntimeError(f"key and value must have one shape, but have {k.shape} and {v.shape}")
     wide = torch.promote_types(q.dtype, torch.float32)
     return q.new_empty(q.shape, device="meta"), q.new_empty(q.shape[:3], dtype=wide, device="meta")
 

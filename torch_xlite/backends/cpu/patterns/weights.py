@@ -10,7 +10,7 @@ from torch_xlite.backends.cpu import host_products, library
 from torch_xlite.backends.cpu.patterns import patterns
 from torch_xlite.ir.ops import Node, Value
 from torch_xlite.ir.patterns import Op, with_arguments
-from torch_xlite.ir.steady import Derived, all_steady, has_one_use
+from torch_xlite.ir.steady import Derived, all_steady, sole_use
 from torch_xlite.lowering.registry import Applied
 
 aten = torch.ops.aten
@@ -18,12 +18,14 @@ aten = torch.ops.aten
 MIN_CAST = 1 << 14
 """With fewer elements, finding a kept cast takes longer than making it."""
 
+_WEIGHTS = (aten.mm.default, 1), (aten.addmm.default, 2), (aten._convolution.default, 1)
+
 
 @patterns.rewrites(Op(aten.copy.default, ..., "source"))
 def steady_cast(copy: Node, source: Value) -> Node | None:
     """Autocast casts each weight anew in each of its regions."""
     (result,), sources = copy.outputs, all_steady(source)
-    if not (sources and source.spec and result.spec and has_one_use(result)):
+    if not (sources and source.spec and result.spec and sole_use(result) in _WEIGHTS):
         return None
     dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(result.spec.dtype.name)
     if dtype and source.spec == (result.spec.shape, "f4") and result.spec.size >= MIN_CAST:
