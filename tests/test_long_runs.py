@@ -174,7 +174,7 @@ def test_an_idle_device_frees_deleted_tensors_by_itself():
 def test_old_gradients_give_their_buffers_to_the_next_pass():
     blocks = ([torch.nn.Linear(512, 512), *[torch.nn.Tanh()] * 9] for _ in range(24))
     layers = torch.nn.Sequential(*itertools.chain(*blocks)).to(DEVICE)
-    made = mock.patch.object(Pool, "_blank", autospec=True, side_effect=Pool._blank)
+    made = mock.patch.object(Pool, "_new", autospec=True, side_effect=Pool._new)
     unswept = mock.patch.object(tape.tapes[0], "_collect", lambda: iter(()))
     with torch.xlite.strict(), made as new, unswept:
         for _ in range(3):

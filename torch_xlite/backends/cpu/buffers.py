@@ -28,6 +28,8 @@ MIN_CHECKED = 1 << 25
 RESERVE = 1 << 26
 """What it must leave for the compiler, which aborts the process if it gets no memory."""
 
+MAX_ALLOCATORS = 256
+
 _TARGET = "xlite_nothing"
 
 jax.ffi.register_ffi_target(_TARGET, _C.NOTHING_HANDLER, platform="cpu")
@@ -45,11 +47,11 @@ class Buffers(NamedTuple):
         return cls(tuple(spec for spec in new_outputs if spec.nbytes >= MIN_BLANK), spares)
 
     def specs(self) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(*spec) for spec in self.blanks] + _bytes(self.spares)
+        return [jax.ShapeDtypeStruct(*spec) for spec in (*self.blanks, *_bytes(self.spares))]
 
     def returned(self, results: list[Array]) -> list[Array]:
         """The program's results, followed by its spares."""
-        return [*results, *_undefined(self.spares, after=results)] if self.spares else results
+        return [*results, *_undefined(_bytes(self.spares), results)] if self.spares else results
 
 
 class Pool:
@@ -58,7 +60,7 @@ class Pool:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._idle: dict[int, list[Array]] = defaultdict(list)
-        self._allocator = functools.cache(self._compile_allocator)  # Sizes are powers of two.
+        self._allocator = functools.lru_cache(MAX_ALLOCATORS)(self._compile_allocator)
 
     def take(self, buffers: Buffers, dead: list[Array]) -> list[Array]:
         """A program's buffers. Those that are neither idle nor among the dead arrays are made."""
@@ -72,10 +74,8 @@ class Pool:
             self.clear()  # So that no more is ever kept than one program has needed.
         missing += sum(spec.nbytes for spec, got in zip(buffers.blanks, blanks) if got is None)
         self.ensure_room(missing)
-        return [
-            *(self._blank(s) if got is None else got for s, got in zip(buffers.blanks, blanks)),
-            *(self._spare(s) if got is None else got for s, got in zip(buffers.spares, spares)),
-        ]
+        found = zip((*buffers.blanks, *_bytes(buffers.spares)), (*blanks, *spares))
+        return [self._new(spec) if got is None else got for spec, got in found]
 
     def give_back(self, buffers: Buffers, results: Sequence[Array]) -> None:
         for size, buffer in zip(buffers.spares, results[-len(buffers.spares) :]):
@@ -96,22 +96,22 @@ class Pool:
                 self.clear()
                 np.empty(nbytes + RESERVE, np.uint8)
 
-    def _blank(self, spec: Spec) -> Array:
-        return self._backend.put(np.broadcast_to(np.zeros((), spec.dtype), spec.shape))
+    def _new(self, spec: Spec) -> Array:
+        return self._allocator(spec).execute([])[0]
 
-    def _spare(self, size: int) -> Array:
-        return self._allocator(size).execute([])[0]
+    def _compile_allocator(self, spec: Spec) -> Any:
+        """A program that gives an untouched buffer which XLA owns, and so can donate.
 
-    def _compile_allocator(self, size: int) -> Any:
-        """A program that gives an untouched buffer which XLA owns, and so can donate."""
+        An upload would fill it, on one thread.
+        """
         with self._backend.settings():
-            return jax.jit(lambda: _undefined([size])).lower().compile().runtime_executable()
+            return jax.jit(lambda: _undefined([spec])).lower().compile().runtime_executable()
 
 
-def _bytes(sizes: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes]
+def _bytes(sizes: Sequence[int]) -> list[Spec]:
+    return [Spec((size,), np.dtype(np.uint8)) for size in sizes]
 
 
-def _undefined(sizes: Sequence[int], after: Sequence[Array] = ()) -> Sequence[Array]:
-    """Buffers of these sizes that nothing writes, made once the arrays `after` are computed."""
-    return jax.ffi.ffi_call(_TARGET, _bytes(sizes))(*after)
+def _undefined(specs: Sequence[Spec], after: Sequence[Array] = ()) -> Sequence[Array]:
+    """Buffers that nothing writes, made once the arrays `after` are computed."""
+    return jax.ffi.ffi_call(_TARGET, [jax.ShapeDtypeStruct(*spec) for spec in specs])(*after)
