@@ -1,6 +1,7 @@
 #include "collectives.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <pybind11/pybind11.h>
 #include <torch/library.h>
 
 #include <mutex>
@@ -8,6 +9,17 @@
 
 namespace xlite {
 namespace {
+
+// `get_future()`, `result()` and `is_completed()` come with the GIL. What they wait for may need
+// it: Gloo's threads take it to free tensors.
+class WithoutGil {
+  std::optional<pybind11::gil_scoped_release> released_;
+
+ public:
+  WithoutGil() {
+    if (PyGILState_Check()) released_.emplace();
+  }
+};
 
 struct Staged {
   at::Tensor device, host;
@@ -20,6 +32,7 @@ class Delivery {
       : work(std::move(work)), outputs(std::move(outputs)) {}
 
   void land() {
+    const WithoutGil others;
     std::call_once(landed_, [this] {
       const at::AutoDispatchBelowADInplaceOrView untracked;
       for (const auto& [device, host] : outputs) device.copy_(host);
@@ -84,6 +97,7 @@ class StagedWork final : public c10d::Work {
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
+    const WithoutGil others;
     awaited_ = true;
     if (!host_->wait(timeout)) return false;
     synchronize();

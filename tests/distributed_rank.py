@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -187,6 +188,15 @@ def hidden_barrier(group):
     group._get_backend(torch.device("cpu")).barrier().wait()
 
 
+def other_threads_run_while_a_future_is_awaited():
+    x, signal = torch.ones(2).to("xlite"), FOLDER / "another thread ran"
+    while RANK and not signal.exists():
+        time.sleep(0.01)
+    work = dist.all_reduce(x, async_op=True)
+    threading.Timer(0.2, signal.touch).start()
+    assert work.get_future().wait()[0].tolist() == [2, 2]
+
+
 def a_forgotten_receive_warns():
     group = dist.new_group()
     if RANK == 0:
@@ -215,6 +225,7 @@ if __name__ == "__main__":
         a_group_named_gloo()
         strided_tensors_objects_and_polling()
         finished_collectives_land_with_no_wait()
+        other_threads_run_while_a_future_is_awaited()
         a_forgotten_receive_warns()
         ddp()
         sync_batch_norm()

@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -120,6 +121,14 @@ def on_backend(backend):
         yield
     finally:
         switch(before)
+
+
+def peak_growth(function):
+    """What it returns, and the most that tensors took meanwhile beyond what they did before."""
+    gc.collect()  # Or what earlier tests have left could be freed meanwhile.
+    torch.xlite.reset_peak_memory_stats()
+    before = torch.xlite.memory_allocated()
+    return function(), torch.xlite.max_memory_allocated() - before
 
 
 def graphs_of(function):

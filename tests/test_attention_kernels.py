@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from support import TestCase, instantiate, put, sample
+from support import TestCase, instantiate, peak_growth, put, sample
 from torch import func
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.common_utils import parametrize
@@ -58,9 +58,8 @@ class TestAttentionKernels(TestCase):
         shapes = enumerate([(8, 2100), (2, 2000), (2, 2000)])
         inputs = [sample(1, *shape, 4, seed=i).to(device).requires_grad_() for i, shape in shapes]
         mask = (sample(2100, 2000) > -1).to(device) if masked else None
-        torch.xlite.reset_peak_memory_stats()
-        name, blocked = run()
-        self.assertLess(torch.xlite.max_memory_allocated() - torch.xlite.memory_allocated(), 2**25)
+        (name, blocked), growth = peak_growth(run)
+        self.assertLess(growth, 2**25)
         with sdpa_kernel(SDPBackend.MATH):
             other, plain = run()
         self.assertNotEqual(name, other)

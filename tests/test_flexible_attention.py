@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import put, sample
+from support import peak_growth, put, sample
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from torch_xlite.lowering.rules import attention
@@ -54,10 +54,9 @@ def test_scores_masks_and_gradients(tier, compiled):
 
 def test_flex_attention_takes_linear_memory():
     q = sample(1, 1, 4096, 4).to("xlite").requires_grad_()
-    torch.xlite.reset_peak_memory_stats()
     with mock.patch.object(attention, "MAX_SCORES", 1 << 20):
-        flex_attention(q, q, q).sum().backward()
-    assert torch.xlite.max_memory_allocated() - torch.xlite.memory_allocated() < 4096**2  # Of 4.
+        _, growth = peak_growth(lambda: flex_attention(q, q, q).sum().backward())
+    assert growth < 4096**2  # Of 4.
 
 
 def test_flex_attention_under_autocast():

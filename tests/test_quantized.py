@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import filled, put, sample
+from support import filled, peak_growth, put, sample
 from torch import nn
 
 from torch_xlite.backends.cpu import host_products
@@ -51,10 +51,8 @@ def test_a_layer(kind, outputs, dtype, tier):
 @pytest.mark.parametrize("kind", KINDS)
 def test_decoding_makes_no_float_copy(kind):
     layer, x = quantized(kind, nn.Linear(512, 512, device="xlite")), sample(1, 512).to("xlite")
-    torch.xlite.reset_peak_memory_stats()
     with torch.no_grad():
-        layer(x).cpu()
-    assert torch.xlite.max_memory_allocated() - torch.xlite.memory_allocated() < 512 * 512
+        assert peak_growth(lambda: layer(x).cpu())[1] < 512 * 512
 
 
 @TIERS

@@ -214,12 +214,14 @@ def test_sparse_embeddings_train(layer, optimizer, tier):
 def test_a_sparse_step_makes_nothing_of_the_tables_size(optimizer):
     model = nn.Embedding(100_000, 16, sparse=True, device="xlite")
     stepper = optimizer(model.parameters(), lr=0.1)
-    for _ in range(2):
-        torch.xlite.reset_peak_memory_stats()
+
+    def step():
         model(torch.tensor([5, 99_999], device="xlite")).sum().backward()
         stepper.step()
         stepper.zero_grad()
-    assert torch.xlite.max_memory_allocated() - torch.xlite.memory_allocated() < 10_000
+
+    step()  # It makes the optimizer's state.
+    assert support.peak_growth(step)[1] < 10_000
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
