@@ -31,7 +31,8 @@ class TestCase(common_utils.TestCase):
 
     def setUp(self):
         super().setUp()
-        torch.xlite.synchronize()
+        for index in list(tapes):  # A backward pass would flush what a test has left on any.
+            torch.xlite.synchronize(index)
         torch.xlite.reset_metrics()
         if self.strict:
             self.enterContext(torch.xlite.strict())
