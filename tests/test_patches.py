@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from support import peak_growth
 
 from torch_xlite.integrations.imports import after_import
 
@@ -70,9 +71,9 @@ def test_torchao_copies_its_weights():
     import torchao.quantization
 
     weight = torch.ones(512, 512, dtype=torch.int8, device=XLITE)
-    torch.xlite.reset_peak_memory_stats()
-    torchao.kernel.intmm.safe_int_mm.__wrapped__(weight[:1], weight)
-    assert torch.xlite.max_memory_allocated() - torch.xlite.memory_allocated() >= 4 * 512 * 512
+    original = torchao.kernel.intmm.safe_int_mm.__wrapped__
+    _, growth = peak_growth(lambda: original(weight[:1], weight))
+    assert growth >= 4 * 512 * 512
 
 
 def test_a_version_that_a_patch_does_not_fit_is_still_imported():

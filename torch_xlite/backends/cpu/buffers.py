@@ -29,6 +29,7 @@ RESERVE = 1 << 26
 """What it must leave for the compiler, which aborts the process if it gets no memory."""
 
 MAX_ALLOCATORS = 256
+"""Each shape of buffer has its own, a loaded program."""
 
 _TARGET = "xlite_nothing"
 
@@ -39,19 +40,19 @@ class Buffers(NamedTuple):
     """Those that one program takes after its other arguments."""
 
     blanks: tuple[Spec, ...]
-    spares: tuple[int, ...]
-    """Their sizes."""
+    spares: tuple[Spec, ...]
 
     @classmethod
-    def of(cls, new_outputs: Sequence[Spec], spares: tuple[int, ...]) -> "Buffers":
-        return cls(tuple(spec for spec in new_outputs if spec.nbytes >= MIN_BLANK), spares)
+    def of(cls, new_outputs: Sequence[Spec], spare_sizes: Sequence[int]) -> "Buffers":
+        blanks = tuple(spec for spec in new_outputs if spec.nbytes >= MIN_BLANK)
+        return cls(blanks, tuple(Spec((size,), np.dtype(np.uint8)) for size in spare_sizes))
 
     def specs(self) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(*spec) for spec in (*self.blanks, *_bytes(self.spares))]
+        return [jax.ShapeDtypeStruct(*spec) for spec in self.blanks + self.spares]
 
     def returned(self, results: list[Array]) -> list[Array]:
         """The program's results, followed by its spares."""
-        return [*results, *_undefined(_bytes(self.spares), results)] if self.spares else results
+        return [*results, *_undefined(self.spares, after=results)] if self.spares else results
 
 
 class Pool:
@@ -59,7 +60,7 @@ class Pool:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._idle: dict[int, list[Array]] = defaultdict(list)
+        self._idle: dict[Spec, list[Array]] = defaultdict(list)
         self._allocator = functools.lru_cache(MAX_ALLOCATORS)(self._compile_allocator)
 
     def take(self, buffers: Buffers, dead: list[Array]) -> list[Array]:
@@ -69,17 +70,16 @@ class Pool:
             recycled[dead[-1].shape, dead[-1].dtype].append(dead.pop())
         blanks = [recycled[spec].pop() if recycled[spec] else None for spec in buffers.blanks]
         recycled.clear()
-        spares = [self._idle[size].pop() if self._idle[size] else None for size in buffers.spares]
-        if missing := sum(size for size, got in zip(buffers.spares, spares) if got is None):
+        spares = [self._idle[spec].pop() if self._idle[spec] else None for spec in buffers.spares]
+        if any(got is None for got in spares):
             self.clear()  # So that no more is ever kept than one program has needed.
-        missing += sum(spec.nbytes for spec, got in zip(buffers.blanks, blanks) if got is None)
-        self.ensure_room(missing)
-        found = zip((*buffers.blanks, *_bytes(buffers.spares)), (*blanks, *spares))
+        found = list(zip(buffers.blanks + buffers.spares, blanks + spares))
+        self.ensure_room(sum(spec.nbytes for spec, got in found if got is None))
         return [self._new(spec) if got is None else got for spec, got in found]
 
     def give_back(self, buffers: Buffers, results: Sequence[Array]) -> None:
-        for size, buffer in zip(buffers.spares, results[-len(buffers.spares) :]):
-            self._idle[size].append(buffer)
+        for spec, buffer in zip(buffers.spares, results[-len(buffers.spares) :]):
+            self._idle[spec].append(buffer)
 
     def clear(self) -> None:
         self._idle.clear()
@@ -106,10 +106,6 @@ class Pool:
         """
         with self._backend.settings():
             return jax.jit(lambda: _undefined([spec])).lower().compile().runtime_executable()
-
-
-def _bytes(sizes: Sequence[int]) -> list[Spec]:
-    return [Spec((size,), np.dtype(np.uint8)) for size in sizes]
 
 
 def _undefined(specs: Sequence[Spec], after: Sequence[Array] = ()) -> Sequence[Array]:
